@@ -1,0 +1,187 @@
+"""`tokenizer(...)`: batches, pairs, truncation, padding and offsets, shaped as a fast tokenizer returns them."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from transformers import BatchEncoding, PreTrainedTokenizer
+from transformers.tokenization_utils_base import PaddingStrategy, TruncationStrategy
+from transformers.utils.chat_template_utils import encode_marked_chat
+
+from hf_plm.errors import quoted
+from hf_plm.tokenizer.encoder import Span, TextEncoder
+from hf_plm.tokenizer.truncation import windows
+
+Text = str | Sequence[str]  # a string, or its words
+
+
+class _RowOffsets(NamedTuple):
+    """The part of a `tokenizers.Encoding` from which transformers makes assistant masks."""
+
+    offsets: list[Span]
+    n_sequences: int = 1
+
+
+class CallableTokenizer(PreTrainedTokenizer):
+    """Goes from text straight to ids, where the base class would pass through token strings and lose offsets."""
+
+    encoder: TextEncoder
+    add_bos_token: bool
+    add_eos_token: bool
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        return [self.bos_token_id] * self.add_bos_token, [self.eos_token_id] * self.add_eos_token
+
+    def build_inputs_with_special_tokens(
+        self, token_ids_0: list[int], token_ids_1: list[int] | None = None
+    ) -> list[int]:
+        before, after = self._frame()
+        return [index for ids in (token_ids_0, token_ids_1) if ids is not None for index in (*before, *ids, *after)]
+
+    def get_special_tokens_mask(
+        self, token_ids_0: list[int], token_ids_1: list[int] | None = None, already_has_special_tokens: bool = False
+    ) -> list[int]:
+        if already_has_special_tokens:
+            return super().get_special_tokens_mask(token_ids_0, token_ids_1, already_has_special_tokens=True)
+        blanks = [None if ids is None else [-1] * len(ids) for ids in (token_ids_0, token_ids_1)]
+        return [int(index >= 0) for index in self.build_inputs_with_special_tokens(blanks[0] or [], blanks[1])]
+
+    def tokenize(self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any) -> Any:
+        return self.convert_ids_to_tokens(self.encode(text, pair, add_special_tokens=add_special_tokens, **kwargs))
+
+    def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("return_assistant_tokens_mask"):
+            return super().apply_chat_template(*args, **kwargs)
+        kwargs["tokenizer_kwargs"] = {**(kwargs.get("tokenizer_kwargs") or {}), "attach_offsets": True}
+        return BatchEncoding(super().apply_chat_template(*args, **kwargs).data)
+
+    def _encode_plus(
+        self,
+        text: Any,
+        text_pair: Any = None,
+        add_special_tokens: bool = True,
+        padding_strategy: PaddingStrategy = PaddingStrategy.DO_NOT_PAD,
+        truncation_strategy: TruncationStrategy = TruncationStrategy.DO_NOT_TRUNCATE,
+        max_length: int | None = None,
+        stride: int = 0,
+        is_split_into_words: bool = False,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_tensors: str | None = None,
+        return_token_type_ids: bool | None = None,
+        return_attention_mask: bool | None = None,
+        return_overflowing_tokens: bool = False,
+        return_special_tokens_mask: bool = False,
+        return_offsets_mapping: bool = False,
+        return_length: bool = False,
+        verbose: bool = True,
+        split_special_tokens: bool | None = None,
+        sanitize_control_tokens: bool = False,
+        attach_offsets: bool = False,
+        **unknown: Any,
+    ) -> BatchEncoding:
+        if unknown:
+            warnings.warn(f"The tokenizer does not know the arguments {sorted(unknown)}.", stacklevel=3)
+        inputs, batched = _as_batch(text, text_pair, is_split_into_words)
+        special = not (self.split_special_tokens if split_special_tokens is None else split_special_tokens)
+        with_offsets = return_offsets_mapping or attach_offsets
+        before, after = self._frame() if add_special_tokens else ([], [])
+        limit = None if truncation_strategy == TruncationStrategy.DO_NOT_TRUNCATE else max_length
+
+        rows, sources = [], []
+        for source, texts in enumerate(inputs):
+            encoded = [self._encode_words(one, special, with_offsets, sanitize_control_tokens) for one in texts]
+            room = None if limit is None else limit - len(texts) * (len(before) + len(after))
+            lengths = [len(ids) for ids, _ in encoded]
+            cuts = windows(lengths, room, truncation_strategy.value, self.truncation_side, stride)
+            for cut in cuts if return_overflowing_tokens else cuts[:1]:
+                rows.append(_joined(encoded, cut, before, after))
+                sources.append(source)
+                self._eventual_warn_about_too_long_sequence(rows[-1]["input_ids"], max_length, verbose)
+
+        padding_side = padding_side or self.padding_side
+        if padding_strategy != PaddingStrategy.DO_NOT_PAD and rows:
+            longest = max(len(row["input_ids"]) for row in rows)
+            width = max_length if padding_strategy == PaddingStrategy.MAX_LENGTH and max_length else longest
+            width += -width % (pad_to_multiple_of or 1)
+            for row in rows:
+                _pad(row, width, self.pad_token_id, padding_side)
+
+        def asked(name: str, flag: bool | None) -> bool:
+            return name in self.model_input_names if flag is None else flag
+
+        wanted = {
+            "input_ids": True,
+            "token_type_ids": asked("token_type_ids", return_token_type_ids),
+            "attention_mask": asked("attention_mask", return_attention_mask),
+            "special_tokens_mask": return_special_tokens_mask,
+            "offset_mapping": return_offsets_mapping,
+        }
+        data: dict[str, Any] = {name: [row[name] for row in rows] for name in wanted if wanted[name]}
+        if not (batched or return_tensors or return_overflowing_tokens):
+            data = {name: column[0] for name, column in data.items()}
+        if return_length:
+            data["length"] = [len(row["input_ids"]) for row in rows]
+        if return_overflowing_tokens:
+            data["overflow_to_sample_mapping"] = sources
+        offsets = [_RowOffsets(row["offset_mapping"]) for row in rows] if attach_offsets else None
+        return BatchEncoding(data, encoding=offsets, tensor_type=return_tensors)
+
+    def _encode_words(self, text: Text, special: bool, with_offsets: bool, marked: bool) -> tuple[list[int], list[Span]]:
+        ids: list[int] = []
+        offsets: list[Span] = []
+        for word in [text] if isinstance(text, str) else text:
+            if marked:
+                ids += encode_marked_chat(self, word)
+            elif with_offsets:
+                word_ids, word_offsets = self.encoder.encode_with_offsets(word, special)
+                ids += word_ids
+                offsets += word_offsets
+            else:
+                ids += self.encoder.encode(word, special)
+        return ids, offsets
+
+
+def _as_batch(text: Any, pair: Any, split_into_words: bool) -> tuple[list[tuple[Text, ...]], bool]:
+    """Each input as a tuple of one or two texts, and whether the caller gave a batch."""
+
+    def is_text(value: Any) -> bool:
+        if split_into_words and isinstance(value, list | tuple):
+            return all(isinstance(word, str) for word in value)
+        return isinstance(value, str)
+
+    batched = not is_text(text) and hasattr(text, "__iter__") and not isinstance(text, bytes)
+    inputs = list(text) if batched else [text]
+    if pair is not None:
+        pairs = list(pair) if batched and not isinstance(pair, str) else [pair]
+        if len(pairs) != len(inputs):
+            raise ValueError(f"text has {len(inputs)} entries and text_pair has {len(pairs)}. Give as many of each.")
+        inputs = list(zip(inputs, pairs, strict=True))
+    for index, one in enumerate(inputs):
+        if is_text(one):
+            inputs[index] = (one,)
+        elif not (isinstance(one, list | tuple) and len(one) == 2 and all(map(is_text, one))):
+            raise ValueError(f"Input {index} is {quoted(one)}. Give a string, or a pair of strings.")
+    return inputs, batched
+
+
+def _joined(
+    encoded: list[tuple[list[int], list[Span]]], cut: list[slice], before: list[int], after: list[int]
+) -> dict[str, list[Any]]:
+    row: dict[str, list[Any]] = {"input_ids": [], "token_type_ids": [], "special_tokens_mask": [], "offset_mapping": []}
+    for type_id, ((ids, offsets), window) in enumerate(zip(encoded, cut, strict=True)):
+        kept = ids[window]
+        row["input_ids"] += before + kept + after
+        row["token_type_ids"] += [type_id] * (len(before) + len(kept) + len(after))
+        row["special_tokens_mask"] += [1] * len(before) + [0] * len(kept) + [1] * len(after)
+        row["offset_mapping"] += [(0, 0)] * len(before) + offsets[window] + [(0, 0)] * len(after)
+    row["attention_mask"] = [1] * len(row["input_ids"])
+    return row
+
+
+def _pad(row: dict[str, list[Any]], width: int, pad_id: int, side: str) -> None:
+    fillers = {"input_ids": pad_id, "special_tokens_mask": 1, "offset_mapping": (0, 0)}
+    missing = width - len(row["input_ids"])
+    for name, values in row.items():
+        padding = [fillers.get(name, 0)] * missing
+        row[name] = values + padding if side == "right" else padding + values

@@ -1,0 +1,99 @@
+"""Each conversation format, described once for training, prompts and the chat template."""
+
+import json
+from dataclasses import dataclass
+
+from hf_plm.tokenizer.vocabulary import BEGIN_OF_TEXT, END_HEADER, END_OF_TEXT, END_OF_TURN, START_HEADER
+
+MEDIA_TAGS = ("<image>\n", "\n<image>", "<image>", "<video>\n", "\n<video>", "<video>")
+"""What is removed, in this order, from the turn that holds a row's only image or video."""
+
+
+@dataclass(frozen=True)
+class ConversationFormat:
+    """`opening`, then for each turn `header_start role header_end header_gap text turn_end turn_gap`, then `closing`.
+
+    The gaps are text; the others are control tokens, or empty.
+    """
+
+    opening: str = ""
+    header_start: str = ""
+    header_end: str = ""
+    header_gap: str = ""
+    turn_end: str = ""
+    turn_gap: str = ""
+    closing: str = ""
+    default_system: str | None = None
+    header_has_loss: bool = False
+    captions_only: bool = False  # only media and answers appear, each answer followed by `turn_gap`
+
+
+PLM_SFT = ConversationFormat(
+    opening=BEGIN_OF_TEXT,
+    header_start=START_HEADER,
+    header_end=END_HEADER,
+    header_gap="\n\n",
+    turn_end=END_OF_TURN,
+    closing=END_OF_TEXT,
+    default_system=(
+        "You are a helpful language and vision assistant. You are able to understand the visual content that the "
+        "user provides, and assist the user with a variety of tasks using natural language."
+    ),
+    header_has_loss=True,
+)
+WARMUP = ConversationFormat(turn_gap="\n", captions_only=True)
+CHATML = ConversationFormat(header_start="<|im_start|>", header_gap="\n", turn_end="<|im_end|>", turn_gap="\n")
+FORMAT_NAMES = ("plm_sft", "warmup", "chatml")
+
+_TEMPLATE = """\
+{#- Written by hf_plm. A message's content is a string, or a list of text, image and video parts. -#}
+{%- macro header(role) %}{{ @header_start@ + role + @header_end@ }}{% endmacro -%}
+{%- set chat = namespace(media=0, asked=false) -%}
+{%- for message in messages if message.content is not string -%}
+  {%- set chat.media = chat.media + message.content | rejectattr("type", "eq", "text") | list | length -%}
+{%- endfor -%}
+{{- @opening@ -}}
+{%- if messages[0].role != "system" and @has_default_system@ -%}
+  {{- header("system") + @default_system@ + @turn_end@ + @turn_gap@ -}}
+{%- endif -%}
+{%- for message in messages -%}
+  {%- set turn = namespace(media="", text=message.content if message.content is string else "") -%}
+  {%- for part in ([] if message.content is string else message.content) -%}
+    {%- if part.type == "text" -%}
+      {%- set turn.text = turn.text + part.text -%}
+    {%- elif part.type not in ("image", "image_url", "video") -%}
+      {{- raise_exception("PLM takes text, image and video parts, not " + part.type) -}}
+    {%- elif chat.media == 1 -%}
+      {%- set turn.media = video_token if part.type == "video" else image_token -%}
+    {%- else -%}
+      {%- set turn.text = turn.text + (video_token if part.type == "video" else image_token) -%}
+    {%- endif -%}
+  {%- endfor -%}
+  {%- set text = turn.media + turn.text@remove_tags@ if turn.media else turn.text -%}
+  {%- set chat.asked = chat.asked or message.role == "user" -%}
+  {%- if message.role == "assistant" and chat.asked -%}
+    {{- "" if @header_has_loss@ else header("assistant") -}}
+    {%- generation -%}
+      {{- (header("assistant") if @header_has_loss@ else "") + text + @turn_end@ -}}
+      {{- @closing@ if loop.last and not add_generation_prompt else "" -}}
+    {%- endgeneration -%}
+    {{- @turn_gap@ -}}
+  {%- else -%}
+    {{- header(message.role) + text + @turn_end@ + @turn_gap@ -}}
+  {%- endif -%}
+{%- endfor -%}
+{{- header("assistant") if add_generation_prompt else "" -}}
+"""
+
+
+def chat_template(chat: ConversationFormat) -> str:
+    """The format as a Jinja template, for `apply_chat_template` here and in stock transformers."""
+    values = {
+        **vars(chat),
+        "header_end": chat.header_end + chat.header_gap,
+        "has_default_system": chat.default_system is not None,
+        "default_system": chat.default_system or "",
+    }
+    literals = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+    literals["remove_tags"] = "".join(f'.replace({json.dumps(tag)}, "")' for tag in MEDIA_TAGS)
+    return "".join(literals[piece] if index % 2 else piece for index, piece in enumerate(_TEMPLATE.split("@")))

@@ -1,0 +1,155 @@
+"""Turns to ids and loss spans, in one conversation format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hf_plm.conversation import IGNORE_INDEX
+from hf_plm.errors import DataError
+from hf_plm.tokenizer.formats import ConversationFormat
+from hf_plm.tokenizer.llama3 import Llama3Tokenizer
+from hf_plm.tokenizer.turns import Turn
+
+TOO_LONG = "too long"
+ENDS_ON_QUESTION = "ends on a question"
+
+
+@dataclass(slots=True)
+class Folded:
+    """A conversation's ids, where a single image token stands for each whole picture or video."""
+
+    ids: list[int]
+    loss_spans: list[tuple[int, int]] = field(default_factory=list)
+    media: list[int] = field(default_factory=list)  # which picture or video each image token stands for
+    length: int = 0  # once unfolded
+    full_length: int = 0  # unfolded, had the length limit cut nothing
+    shortened: str = ""  # why turns were left out
+
+    def labels(self) -> list[int]:
+        labels = [IGNORE_INDEX] * len(self.ids)
+        for start, end in self.loss_spans:
+            labels[start:end] = self.ids[start:end]
+        return labels
+
+
+class Layout:
+    """A format bound to a vocabulary. What all conversations share is encoded once."""
+
+    def __init__(self, tokenizer: Llama3Tokenizer, chat: ConversationFormat) -> None:
+        def control(token: str) -> list[int]:
+            return [tokenizer.convert_tokens_to_ids(token)] if token else []
+
+        self._chat = chat
+        self._encode = tokenizer.encoder.encode
+        self._encode_with_offsets = tokenizer.encoder.encode_with_offsets
+        self._image_id = tokenizer.image_token_id
+        self._opening, self._closing = control(chat.opening), control(chat.closing)
+        self._turn_end, self._turn_gap = control(chat.turn_end), self._encode(chat.turn_gap)
+        # A header is ids up to its last control token, then text, which may merge with the message.
+        self._headers = {
+            role: (control(chat.header_start) + self._encode(role) + control(chat.header_end), chat.header_gap)
+            if chat.header_end
+            else (control(chat.header_start), role + chat.header_gap)
+            for role in ("system", "user", "assistant")
+        }
+        # The header's text as it is cut when a word follows; some vocabularies cut it otherwise at the end of a text.
+        lead = self._headers["assistant"][1]
+        ids, offsets = self._encode_with_offsets(f"{lead}A")
+        self._answer_lead = ids[:-1] if offsets[-1][0] == len(lead) else self._encode(lead)
+        default = Folded(list(self._opening))
+        if chat.default_system is not None:
+            self._append(default, Turn("system", [chat.default_system], False))
+        self._default_opening = default.ids
+
+    def prompt(self, turns: Sequence[Turn], media_tokens: Sequence[int]) -> Folded:
+        """The turns, then the start of an answer."""
+        folded = self._start(turns)
+        for turn in turns:
+            self._append(folded, turn)
+        if not self._chat.captions_only:
+            folded.ids += self._headers["assistant"][0] + self._answer_lead
+        folded.length = folded.full_length = _unfolded_length(folded, media_tokens)
+        return folded
+
+    def conversation(self, turns: Sequence[Turn], media_tokens: Sequence[int], max_length: int | None) -> Folded:
+        """As many whole exchanges as fit, ended as if nothing followed. Raises if none of them carries loss."""
+        folded = self._start(turns)
+        ends = []  # after each answer: the unfolded length, and how many ids, spans and media precede it
+        for turn in turns:
+            self._append(folded, turn)
+            if turn.role == "assistant" and folded.loss_spans:
+                length = _unfolded_length(folded, media_tokens) + len(self._closing)
+                ends.append((length, len(folded.ids), len(folded.loss_spans), len(folded.media)))
+        if not ends:
+            raise DataError(
+                "the conversation has no answer to learn from",
+                "Add an assistant turn, with its loss on, after a user turn.",
+                cause="no answer",
+            )
+        folded.full_length = ends[-1][0]
+        if max_length is not None and folded.full_length > max_length:
+            if ends[0][0] > max_length:
+                raise _too_long(ends[0][0], sum(media_tokens[index] for index in folded.media[: ends[0][3]]), max_length)
+            ends = [end for end in ends if end[0] <= max_length]
+            folded.shortened = TOO_LONG
+        elif turns[-1].role != "assistant":
+            folded.shortened = ENDS_ON_QUESTION
+        folded.length, num_ids, num_spans, num_media = ends[-1]
+        del folded.ids[num_ids:], folded.loss_spans[num_spans:], folded.media[num_media:]
+
+        start, end = folded.loss_spans[-1]
+        if end == num_ids:
+            folded.loss_spans[-1] = start, end + len(self._closing)
+        folded.ids += self._closing
+        return folded
+
+    def _start(self, turns: Sequence[Turn]) -> Folded:
+        return Folded(list(self._opening if turns[0].role == "system" else self._default_opening))
+
+    def _append(self, folded: Folded, turn: Turn) -> None:
+        if self._chat.captions_only:
+            self._append_caption(folded, turn)
+            return
+        ids = folded.ids
+        start = len(ids)
+        header, lead = self._headers[turn.role]
+        text = f"{lead}{turn.parts[0]}"
+        ids += header + self._encode(text)
+        for part in turn.parts[1:]:
+            if isinstance(part, int):
+                ids.append(self._image_id)
+                folded.media.append(part)
+            else:
+                ids += self._encode(part)
+        ids += self._turn_end
+        if turn.loss:
+            if not self._chat.header_has_loss:
+                start += len(header)
+                if ids[start : start + len(self._answer_lead)] == self._answer_lead:
+                    start += len(self._answer_lead)
+                else:  # The header's end merged with the answer; a token that holds any of the answer has loss.
+                    start += sum(end <= len(lead) for _, end in self._encode_with_offsets(text)[1])
+            folded.loss_spans.append((start, len(ids)))
+        ids += self._turn_gap
+
+    def _append_caption(self, folded: Folded, turn: Turn) -> None:
+        media = [part for part in turn.parts if isinstance(part, int)]
+        folded.ids += [self._image_id] * len(media)
+        folded.media += media
+        if turn.role == "assistant":
+            start = len(folded.ids)
+            folded.ids += self._encode(f"{turn.parts[0]}{self._chat.turn_gap}")
+            if turn.loss:
+                folded.loss_spans.append((start, len(folded.ids)))
+
+
+def _unfolded_length(folded: Folded, media_tokens: Sequence[int]) -> int:
+    return len(folded.ids) + sum([media_tokens[index] - 1 for index in folded.media])
+
+
+def _too_long(length: int, image_tokens: int, max_length: int) -> DataError:
+    fewer = ', lower max_tiles or max_frames, or set overflow to "shrink"' if image_tokens else ", or shorten the row"
+    return DataError(
+        f"the first answer ends at token {length} ({image_tokens} are image tokens), past max_length {max_length}",
+        f"Raise max_length to {length}{fewer}.",
+        cause=TOO_LONG,
+    )

@@ -1,0 +1,192 @@
+"""The text-only tokenizer: loading, saving, the vocabulary and decoding."""
+
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import xxhash
+from tokenizers import AddedToken
+
+from hf_plm.errors import UsageError
+from hf_plm.tokenizer.calling import CallableTokenizer
+from hf_plm.tokenizer.encoder import TextEncoder
+from hf_plm.tokenizer.tokenizer_json import TokenizerFile, read_tokenizer_json, write_tokenizer_json
+from hf_plm.tokenizer.vocabulary import (
+    BEGIN_OF_TEXT,
+    CONTROL_TOKENS,
+    END_OF_TEXT,
+    END_OF_TURN,
+    read_tokenizer_model,
+    unspell,
+    write_tokenizer_model,
+)
+
+PathLike = str | os.PathLike[str]
+
+
+class Llama3Tokenizer(CallableTokenizer):
+    """A transformers tokenizer that encodes in tiktoken.
+
+    `vocab_file` is a `tokenizer.model` or a byte-level BPE `tokenizer.json`. Other arguments are those of
+    `transformers.PreTrainedTokenizer`.
+    """
+
+    # `datasets` fingerprints a tokenizer by its `__dict__`, so the path lives outside it.
+    __slots__ = ("name_or_path",)
+
+    vocab_files_names: ClassVar = {
+        "vocab_file": "tokenizer.model",
+        "tokenizer_file": "tokenizer.json",
+        "original_vocab_file": "original/tokenizer.model",
+    }
+    _saved_settings: ClassVar[tuple[str, ...]] = (
+        "padding_side",
+        "truncation_side",
+        "clean_up_tokenization_spaces",
+        "split_special_tokens",
+        "model_input_names",
+    )
+
+    def __init__(
+        self,
+        vocab_file: PathLike | None = None,
+        *,
+        tokenizer_file: PathLike | None = None,
+        original_vocab_file: PathLike | None = None,
+        add_bos_token: bool | None = None,
+        add_eos_token: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        path = tokenizer_file or vocab_file or original_vocab_file
+        kwargs["name_or_path"] = name = str(kwargs.get("name_or_path") or path or "")
+        if path is None:
+            raise UsageError(
+                f"No tokenizer.model, original/tokenizer.model or tokenizer.json was found in {name!r}. "
+                "Give one of these files, or a folder or Hub repository that holds one."
+            )
+        if kwargs.get("add_prefix_space"):
+            raise UsageError(f"The tokenizer of {name} adds a space before the text, which tiktoken does not.")
+        file = _read(Path(path), name)
+        self.vocabulary = file.vocabulary
+        self.add_bos_token = file.prefix is not None if add_bos_token is None else add_bos_token
+        self.add_eos_token = file.suffix is not None if add_eos_token is None else add_eos_token
+        added = {**file.added_tokens, **kwargs.pop("added_tokens_decoder", {})}
+        for role, token in _default_roles(file).items():
+            kwargs[role] = kwargs.get(role) or token
+        super().__init__(added_tokens_decoder=dict(sorted(added.items())), **kwargs)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Put the state in one form, however it was loaded, so that equal tokenizers hash equally."""
+        self._special_tokens_map = {role: str(token) for role, token in self._special_tokens_map.items() if token}
+        self.SPECIAL_TOKENS_ATTRIBUTES = sorted(set(self.SPECIAL_TOKENS_ATTRIBUTES))
+        named = set(self._special_tokens_map.values())
+        special = (token.content for token in self.added_tokens_decoder.values() if token.special)
+        self._extra_special_tokens = [token for token in special if token not in named]
+        self.init_kwargs = {name: getattr(self, name, None) for name in self._saved_settings}
+        self._processor_class = None
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: PathLike, *args: Any, **kwargs: Any) -> Self:
+        """Open a `tokenizer.model` or `tokenizer.json`, or a folder or Hub repository that holds one."""
+        path = Path(pretrained_model_name_or_path)
+        if path.name == "tokenizer.json" and path.is_file():
+            pretrained_model_name_or_path = path.parent  # Its settings lie beside it.
+        elif path.suffix in (".model", ".json") and not path.exists():
+            raise UsageError(f"The tokenizer file {path} does not exist. Check the path.")
+        return super().from_pretrained(os.fspath(pretrained_model_name_or_path), *args, **kwargs)
+
+    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
+        stem = Path(save_directory, f"{filename_prefix}-tokenizer" if filename_prefix else "tokenizer")
+        json_path, model_path = Path(f"{stem}.json"), Path(f"{stem}.model")
+        prefix = self.bos_token if self.add_bos_token else None
+        suffix = self.eos_token if self.add_eos_token else None
+        write_tokenizer_json(TokenizerFile(self.vocabulary, self.added_tokens_decoder, prefix, suffix), json_path)
+        if not self.vocabulary.fits_tokenizer_model:
+            return (str(json_path),)
+        write_tokenizer_model(self.vocabulary, model_path)
+        return str(json_path), str(model_path)
+
+    def _save_pretrained(self, save_directory: str, file_names: tuple[str, ...], **options: Any) -> tuple[str, ...]:
+        # The base class would also write the legacy added_tokens.json, which tokenizer.json supersedes.
+        return file_names + self.save_vocabulary(save_directory, options.get("filename_prefix"))
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of what decides the ids: the same for equal tokenizers, in any folder and process."""
+        content = (self.vocabulary.digest, self.added_tokens_decoder, sorted(self.special_tokens_map.items()))
+        return xxhash.xxh3_64_hexdigest(repr(content).encode())
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.vocabulary)
+
+    @property
+    def eot_id(self) -> int:
+        """The id that ends a turn."""
+        return self._added_tokens_encoder.get(END_OF_TURN, self.eos_token_id)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The ids on which generation stops."""
+        ids = (self._added_tokens_encoder.get(END_OF_TEXT), self.eos_token_id, self.eot_id)
+        return [index for index in dict.fromkeys(ids) if index is not None]
+
+    def get_vocab(self) -> dict[str, int]:
+        return {**self.vocabulary.ids, **self._added_tokens_encoder}
+
+    def _update_trie(self, unique_no_split_tokens: list[str] | None = None) -> None:
+        # The base class calls this whenever the added tokens change.
+        self.encoder = TextEncoder(self.vocabulary, self._added_tokens_decoder)
+        self._special_ids = frozenset(index for index, token in self._added_tokens_decoder.items() if token.special)
+
+    def _convert_token_to_id(self, token: str) -> int | None:
+        return self.vocabulary.ids.get(token, self._added_tokens_encoder.get(self.unk_token))
+
+    def _convert_id_to_token(self, index: int) -> str | None:
+        return self.vocabulary.names[index] if 0 <= index < len(self.vocabulary) else None
+
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        """Token names; None for −100 and any other id outside the vocabulary."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if skip_special_tokens and not isinstance(ids, int):
+            ids = [index for index in ids if int(index) not in self._special_ids]
+        return super().convert_ids_to_tokens(ids)
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        added = self._added_tokens_encoder
+        pieces = (token.encode() if token in added else unspell(token) for token in tokens if token is not None)
+        return b"".join(pieces).decode(errors="replace")
+
+    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **kwargs: Any) -> str:
+        """Text, leaving out −100 and any other id outside the vocabulary."""
+        added, pieces = self._added_tokens_decoder, self.vocabulary.pieces
+        skipped = self._special_ids if skip_special_tokens else ()
+        text = b"".join(
+            added[index].content.encode() if index in added else pieces[index]
+            for index in ([token_ids] if isinstance(token_ids, int) else token_ids)
+            if index not in skipped and (0 <= index < len(pieces) or index in added)
+        ).decode(errors="replace")
+        # A saved setting is not followed: it would eat spaces that a byte-level vocabulary encodes on purpose.
+        return self.clean_up_tokenization(text) if kwargs.get("clean_up_tokenization_spaces") else text
+
+
+def _read(path: Path, name: str) -> TokenizerFile:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. For a folder or a Hub repository, use from_pretrained.")
+    with path.open("rb") as stream:
+        if stream.read(64).lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
+            return read_tokenizer_json(path, name)
+    vocabulary = read_tokenizer_model(path)
+    control = {
+        len(vocabulary) + offset: AddedToken(token, special=True, normalized=False)
+        for offset, token in enumerate(CONTROL_TOKENS)
+    }
+    return TokenizerFile(vocabulary, control, prefix=BEGIN_OF_TEXT, suffix=None)
+
+
+def _default_roles(file: TokenizerFile) -> dict[str, str | None]:
+    present = {token.content for token in file.added_tokens.values()}
+    end = next((token for token in (END_OF_TEXT, "<|im_end|>", "<|endoftext|>") if token in present), None)
+    begin = BEGIN_OF_TEXT if BEGIN_OF_TEXT in present else None
+    return {"bos_token": file.prefix or begin, "eos_token": file.suffix or end, "pad_token": end}
