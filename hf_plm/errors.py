@@ -1,6 +1,7 @@
 """Errors that are the user's to mend. The command line prints them without a traceback."""
 
 import reprlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _SHORT = reprlib.Repr()
@@ -39,6 +40,18 @@ class DataError(UsageError):
         return {"origin": self.origin, "cause": self.cause, "problem": self.problem, "remedy": self.remedy}
 
 
+class RanksFailed(UsageError):
+    """The ranks that `replication_factor` started did not finish. `status` is negative if a signal killed one."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(
+            f"A rank was killed by signal {-status}; out of memory?"
+            if status < 0
+            else "The ranks stopped; see their message above."
+        )
+        self.status = status
+
+
 def quoted(value: Any) -> str:
     """A user's value for a message: short, with control characters escaped."""
     return _SHORT.repr(value)
@@ -60,3 +73,24 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
     """The settings that `before` records and `now` gives another value, in words; empty if there are none."""
     changed = (name for name in before if before[name] != now.get(name))
     return "; ".join(f"{name} was {quoted(before[name])} and is now {quoted(now.get(name))}" for name in changed)
+
+
+def tensor_mismatch(
+    source: object,
+    missing: Iterable[str],
+    extra: Iterable[str],
+    misshapen: Iterable[tuple[str, Sequence[int], Sequence[int]]],
+) -> UsageError | None:
+    """The error for tensors that are not the model's. `misshapen` holds name, found shape and expected shape."""
+    shapes = [f"{name} is {list(found)}, not {list(expected)}" for name, found, expected in misshapen]
+    groups = {"missing": sorted(missing), "extra": sorted(extra), "misshapen": sorted(shapes)}
+    problems = [
+        f"{len(names)} {kind} ({', '.join(names[:5])}{', …' * (len(names) > 5)})"
+        for kind, names in groups.items()
+        if names
+    ]
+    if not problems:
+        return None
+    return UsageError(
+        f"The tensors in {source} do not fit its settings: {'; '.join(problems)}. Check that the files belong together."
+    )

@@ -6,10 +6,13 @@ os.environ["HF_DATASETS_CACHE"] = (CACHE := tempfile.TemporaryDirectory(prefix="
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
-from helpers import LLAMA3_VOCABULARY, SMOLLM2
+import torch
+from helpers import LLAMA3_VOCABULARY, SMOLLM2, Printed, photo, turns, write_jsonl, write_video
 from hypothesis import HealthCheck, settings
 
-from hf_plm import PLMTokenizer
+from hf_plm import PLMProcessor, PLMTokenizer, load_model, prepare_dataset
+from hf_plm.cli import main
+from hf_plm.testing import tiny_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,3 +28,81 @@ def llama3():
 @pytest.fixture(scope="session")
 def smollm2():
     return PLMTokenizer.from_pretrained(SMOLLM2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def plm_folder(tmp_path_factory):
+    """A tiny PLM with the real timm tower. Its weights are large enough for every input to move its logits."""
+    folder = tmp_path_factory.mktemp("plm")
+    model, processor = tiny_model()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter *= 4 if parameter.ndim == 2 else 1
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def model(plm_folder):
+    return load_model(plm_folder)
+
+
+@pytest.fixture(scope="session")
+def processor(plm_folder):
+    return PLMProcessor.from_pretrained(plm_folder)
+
+
+@pytest.fixture(scope="session")
+def media(tmp_path_factory):
+    """Three photographs that tile differently, and two videos."""
+    folder = tmp_path_factory.mktemp("media")
+    for name, size in (("astronaut", (100, 100)), ("coffee", (160, 50)), ("chelsea", (50, 100))):
+        photo(name).resize(size).save(folder / f"{name}.jpg")
+    write_video(folder / "a.mp4", 40)
+    write_video(folder / "b.mp4", 20)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data_file(media):
+    """Twelve rows of every kind, with answers of very different lengths."""
+    rows = [
+        {"image": "astronaut.jpg", "conversations": turns("<image>\nWho?", "An astronaut.")},
+        {"conversations": turns("Two and two?", "4")},
+        {"image": "coffee.jpg", "conversations": turns("What?", "A cup of coffee on a wooden table.", "Hot?", "Yes.")},
+        {"image": ["chelsea.jpg", "coffee.jpg"], "conversations": turns("<image> or <image>?", "The cat.")},
+        {"video": "a.mp4", "conversations": turns("<video>\nWhat moves?", "Stripes.")},
+        {"image": "astronaut.jpg", "conversations": turns("Colour?", "Orange.")},
+        {"image": "chelsea.jpg", "conversations": turns("What?", "A tabby cat that looks straight ahead.")},
+        {"conversations": turns("Say hello.", "Hello there, and a good day to you.")},
+        {"image": "astronaut.jpg", "conversations": turns("Is there a flag?", "Yes, on the left.")},
+        {"video": "b.mp4", "conversations": turns("How long?", "Two seconds.")},
+        {"image": "coffee.jpg", "conversations": turns("Spoon?", "One.")},
+        {"conversations": turns("Name a colour.", "Red.")},
+    ]
+    return write_jsonl(media / "data.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def examples(data_file, processor):
+    return prepare_dataset(data_file, processor)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `hf-plm` in this process, expect a status, and return all that it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        result = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert result == status, printed.err
+        return Printed(printed.out, printed.err)
+
+    return run

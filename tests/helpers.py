@@ -1,8 +1,16 @@
 import json
 import subprocess
 import sys
+from fractions import Fraction
 from importlib.metadata import distribution
 from pathlib import Path
+
+import av
+import numpy as np
+import skimage.data
+import torch
+from PIL import Image
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
@@ -31,3 +39,65 @@ def run_python(code, *args):
     result = subprocess.run([sys.executable, "-c", code, *map(str, args)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.splitlines()[-1]
+
+
+class Printed(str):
+    """Both streams as one text, and standard output alone as `out`."""
+
+    def __new__(cls, out, err):
+        printed = super().__new__(cls, out + err)
+        printed.out = out
+        return printed
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "hf_plm", *map(str, arguments)]
+
+
+def photo(name):
+    return Image.fromarray(getattr(skimage.data, name)())
+
+
+def write_video(path, frames, rate=10, codec="libx264", options=None, times=None, rotation=0, size=(64, 48)):
+    """A video in which each frame spells its own number in eight stripes. `times` are in milliseconds."""
+    with av.open(str(path), "w", options=options or {}) as container:
+        stream = container.add_stream(
+            codec, rate=Fraction(rate).limit_denominator(1001), options={"g": "12", "bf": "2"}
+        )
+        stream.width, stream.height = size
+        stream.bit_rate = 500_000
+        if times:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(frames):
+            stripes = np.unpackbits(np.uint8([number % 256])).repeat(size[0] // 8) * 255
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(np.broadcast_to(stripes[None, :, None], (*size[::-1], 3))), "rgb24"
+            )
+            if times:
+                frame.pts, frame.time_base = times[number], Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def frame_number(picture):
+    row = np.asarray(picture.convert("L"))[picture.height // 2]
+    return int(np.packbits(row[picture.width // 16 :: picture.width // 8][:8] > 127)[0])
+
+
+def weights_in(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights_in(first), weights_in(second), rtol=0, atol=tolerance)
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {
+        name: torch.zeros_like(one) if one.grad is None else one.grad.clone() for name, one in model.named_parameters()
+    }

@@ -39,7 +39,9 @@ def chat_of(*messages):
 
 def test_conversations_match_meta(llama3):
     for case in read_jsonl(REFERENCE / "conversations.jsonl"):
-        sample = llama3.encode_conversation(case["conversations"], conversation_format=case["conversation_format"], **geometry(case))
+        sample = llama3.encode_conversation(
+            case["conversations"], conversation_format=case["conversation_format"], **geometry(case)
+        )
         assert sample.is_valid
         assert sample.text_ids == case["text_ids"]
         assert sample.image_pos == positions(case["image_spans"])
@@ -81,7 +83,9 @@ def test_a_sample_may_fill_the_limit_and_no_more(llama3):
 
 def test_a_shortened_sample_ends_as_if_nothing_followed(llama3):
     short = llama3.encode_conversation(turns("<image>q", "a"), "multi_image", 1, 4)
-    cut = llama3.encode_conversation(turns("<image>q", "a", "<image>r", "b"), "multi_image", 2, 4, len(short.text_ids) + 12)
+    cut = llama3.encode_conversation(
+        turns("<image>q", "a", "<image>r", "b"), "multi_image", 2, 4, len(short.text_ids) + 12
+    )
     assert (cut.text_ids, cut.response_pos, cut.num_media_chunks) == (short.text_ids, short.response_pos, 1)
     assert (cut.is_valid, cut.reason) == (True, "too long")
 
@@ -89,12 +93,37 @@ def test_a_shortened_sample_ends_as_if_nothing_followed(llama3):
 @pytest.mark.parametrize(
     ("messages", "media", "expected", "labelled"),
     [
-        ([("user", "<image>\na"), ("human", "b"), ("gpt", "c"), ("assistant", "d")], ("image", 2), "[user]##a\nb.[assistant]c\nd.$", "[assistant]c\nd.$"),
-        ([("gpt", "hi"), ("user", "a"), ("gpt", "b")], ("image", 1), "[assistant]hi.[user]#a.[assistant]b.$", "[assistant]b.$"),
-        ([("system", "s"), ("user", "a"), ("gpt", "b")], ("text", 0), "[system]s.[user]a.[assistant]b.$", "[assistant]b.$"),
-        ([("user", "a"), ("gpt", "b"), ("user", "c\n<image>"), ("gpt", "d")], ("image", 2), "[user]a.[assistant]b.[user]##c.[assistant]d.$", "[assistant]b.[assistant]d.$"),
+        (
+            [("user", "<image>\na"), ("human", "b"), ("gpt", "c"), ("assistant", "d")],
+            ("image", 2),
+            "[user]##a\nb.[assistant]c\nd.$",
+            "[assistant]c\nd.$",
+        ),
+        (
+            [("gpt", "hi"), ("user", "a"), ("gpt", "b")],
+            ("image", 1),
+            "[assistant]hi.[user]#a.[assistant]b.$",
+            "[assistant]b.$",
+        ),
+        (
+            [("system", "s"), ("user", "a"), ("gpt", "b")],
+            ("text", 0),
+            "[system]s.[user]a.[assistant]b.$",
+            "[assistant]b.$",
+        ),
+        (
+            [("user", "a"), ("gpt", "b"), ("user", "c\n<image>"), ("gpt", "d")],
+            ("image", 2),
+            "[user]a.[assistant]b.[user]##c.[assistant]d.$",
+            "[assistant]b.[assistant]d.$",
+        ),
         ([("user", "a"), ("gpt", "b")], ("multi_image", 3), "[user]###a.[assistant]b.$", "[assistant]b.$"),
-        ([("user", "<image>a"), ("gpt", "![x](<image>)")], ("image", 1), "[user]#a.[assistant]![x](<image>).$", "[assistant]![x](<image>).$"),
+        (
+            [("user", "<image>a"), ("gpt", "![x](<image>)")],
+            ("image", 1),
+            "[user]#a.[assistant]![x](<image>).$",
+            "[assistant]![x](<image>).$",
+        ),
         ([("user", "<image>a"), ("gpt", "b")], ("text", 0), "[user]<image>a.[assistant]b.$", "[assistant]b.$"),
         ([("user", "a"), ("gpt", "b"), ("user", "c")], ("text", 0), "[user]a.[assistant]b.$", "[assistant]b.$"),
     ],
@@ -121,7 +150,7 @@ def test_malformed_conversations_are_explained(llama3):
         llama3.encode_conversation(chat_of(("user", "a"), ("narrator", "b")))
     with pytest.raises(UsageError, match="num_tiles is 0"):
         llama3.encode_conversation(turns("a", "b"), "image")
-    with pytest.raises(UsageError, match="no <.im_start"):
+    with pytest.raises(UsageError, match=r"no <\|im_start"):
         llama3.encode_conversation(turns("a", "b"), conversation_format="chatml")
 
 
@@ -163,7 +192,10 @@ def test_the_chat_template_agrees_with_training(llama3, smollm2, chat):
 
 def test_the_chat_template_places_pictures_as_training_does(llama3):
     text, image = {"type": "text", "text": "Look "}, {"type": "image"}
-    for parts, question, media in [([text, image], "Look <image>", ("image", 1)), ([image, text, image], "<image>Look <image>", ("multi_image", 2))]:
+    for parts, question, media in [
+        ([text, image], "Look <image>", ("image", 1)),
+        ([image, text, image], "<image>Look <image>", ("multi_image", 2)),
+    ]:
         templated = llama3.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
         assert templated["input_ids"] == llama3.encode_prompt(question, *media, tokens_per_tile=1).text_ids
 
@@ -185,4 +217,8 @@ def test_a_template_that_is_not_plain_chatml_is_refused(stock_smollm2, tmp_path)
     (tmp_path / "chat_template.jinja").write_text(stock_smollm2.chat_template + "<think>")
     with pytest.raises(UsageError, match="not plain ChatML"):
         PLMTokenizer.from_pretrained(tmp_path)
-    assert PLMTokenizer.from_pretrained(tmp_path, conversation_format="plm_sft").encode_conversation(turns("a", "b")).is_valid
+    assert (
+        PLMTokenizer.from_pretrained(tmp_path, conversation_format="plm_sft")
+        .encode_conversation(turns("a", "b"))
+        .is_valid
+    )

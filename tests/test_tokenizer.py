@@ -26,7 +26,9 @@ CONTROL += [RESERVED[4], EOT, *RESERVED[5:]]
 
 # The two regex engines know different Unicode versions, so characters newer than Python's are left out.
 characters = st.characters(codec="utf-8").filter(lambda character: unicodedata.category(character) != "Cn")
-fragments = st.sampled_from([" ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "1", "2345", " the", "é", "!?", EOT, "<|", "\x04"])
+fragments = st.sampled_from(
+    [" ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "1", "2345", " the", "é", "!?", EOT, "<|", "\x04"]
+)
 texts = st.lists(fragments | st.text(characters, max_size=6), max_size=10).map("".join)
 
 
@@ -92,7 +94,9 @@ def test_batches_equal_the_fast_tokenizer(llama3, fast, pairs, paired, sides, op
     results = []
     for tokenizer in (copy.copy(llama3), fast):
         tokenizer.truncation_side = sides[0]
-        results.append(dict(tokenizer(first, second if paired else None, truncation=True, padding_side=sides[1], **options)))
+        results.append(
+            dict(tokenizer(first, second if paired else None, truncation=True, padding_side=sides[1], **options))
+        )
     fast.truncation_side = "right"
     assert results[0] == results[1]
 
@@ -113,7 +117,11 @@ def test_overflowing_windows_equal_the_fast_tokenizer(llama3, fast, side, trunca
 
 
 def test_tensors_and_words(llama3, fast):
-    for text, options in [("one", {}), (["one", "two three"], {"padding": True}), (["a", " b"], {"is_split_into_words": True})]:
+    for text, options in [
+        ("one", {}),
+        (["one", "two three"], {"padding": True}),
+        (["a", " b"], {"is_split_into_words": True}),
+    ]:
         ours, theirs = (tokenizer(text, return_tensors="pt", **options) for tokenizer in (llama3, fast))
         assert torch.equal(ours["input_ids"], theirs["input_ids"])
         assert torch.equal(ours["attention_mask"], theirs["attention_mask"])
@@ -172,7 +180,9 @@ def test_added_tokens_equal_the_fast_tokenizer_and_survive_saving(fast, tmp_path
     expected = theirs(text, return_offsets_mapping=True)
     for tokenizer in (ours, PLMTokenizer.from_pretrained(tmp_path), PreTrainedTokenizerFast.from_pretrained(tmp_path)):
         assert dict(tokenizer(text, return_offsets_mapping=True)) == dict(expected)
-        assert tokenizer.decode(expected["input_ids"], skip_special_tokens=True) == theirs.decode(expected["input_ids"], skip_special_tokens=True)
+        assert tokenizer.decode(expected["input_ids"], skip_special_tokens=True) == theirs.decode(
+            expected["input_ids"], skip_special_tokens=True
+        )
         assert len(tokenizer) == 128262
 
 
@@ -253,7 +263,9 @@ def test_pickles_and_maps_in_several_processes(llama3):
 
 def test_build_tokenizer_and_overrides():
     assert type(build_tokenizer("llama3", BYTE_VOCABULARY)) is Llama3Tokenizer
-    tokenizer = build_tokenizer("plmchat", BYTE_VOCABULARY, bos_token=RESERVED[5], eos_token=RESERVED[6], image_token=RESERVED[7])
+    tokenizer = build_tokenizer(
+        "plmchat", BYTE_VOCABULARY, bos_token=RESERVED[5], eos_token=RESERVED[6], image_token=RESERVED[7]
+    )
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     sample = tokenizer.encode_conversation(chat, "image", 1, 1)
     assert [sample.text_ids[index] for index in (0, -1, *sample.image_pos)] == [266, 267, 268]
@@ -262,7 +274,9 @@ def test_build_tokenizer_and_overrides():
 
 
 def small_bpe(**options):
-    vocabulary = {name: index for index, name in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", "bc", "abc"])}
+    vocabulary = {
+        name: index for index, name in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab", "bc", "abc"])
+    }
     tokenizer = Tokenizer(models.BPE(vocabulary, **{"merges": [("a", "b"), ("b", "c"), ("a", "bc")], **options}))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return tokenizer

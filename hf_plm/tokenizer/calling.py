@@ -127,7 +127,9 @@ class CallableTokenizer(PreTrainedTokenizer):
         offsets = [_RowOffsets(row["offset_mapping"]) for row in rows] if attach_offsets else None
         return BatchEncoding(data, encoding=offsets, tensor_type=return_tensors)
 
-    def _encode_words(self, text: Text, special: bool, with_offsets: bool, marked: bool) -> tuple[list[int], list[Span]]:
+    def _encode_words(
+        self, text: Text, special: bool, with_offsets: bool, marked: bool
+    ) -> tuple[list[int], list[Span]]:
         ids: list[int] = []
         offsets: list[Span] = []
         for word in [text] if isinstance(text, str) else text:

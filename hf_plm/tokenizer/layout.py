@@ -21,7 +21,6 @@ class Folded:
     loss_spans: list[tuple[int, int]] = field(default_factory=list)
     media: list[int] = field(default_factory=list)  # which picture or video each image token stands for
     length: int = 0  # once unfolded
-    full_length: int = 0  # unfolded, had the length limit cut nothing
     shortened: str = ""  # why turns were left out
 
     def labels(self) -> list[int]:
@@ -60,6 +59,21 @@ class Layout:
             self._append(default, Turn("system", [chat.default_system], False))
         self._default_opening = default.ids
 
+    def last_answer(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
+        """An encoded conversation's prompt for its last answer with loss, and the ids from there to the turn's end."""
+        end = max(index for index, label in enumerate(labels) if label != IGNORE_INDEX) + 1
+        if self._chat.captions_only:
+            start = next(index for index, label in enumerate(labels) if label != IGNORE_INDEX)
+            return ids[:start] or ids[:1], ids[start:end]
+        header = self._headers["assistant"][0]
+        start = max(index for index in range(end) if ids[index] == header[0]) + len(header)
+        return ids[:start] + self._answer_lead, ids[start:end]
+
+    @property
+    def answer_lead(self) -> str:
+        """The text between an answer's last header token and its first word."""
+        return self._headers["assistant"][1]
+
     def prompt(self, turns: Sequence[Turn], media_tokens: Sequence[int]) -> Folded:
         """The turns, then the start of an answer."""
         folded = self._start(turns)
@@ -67,7 +81,7 @@ class Layout:
             self._append(folded, turn)
         if not self._chat.captions_only:
             folded.ids += self._headers["assistant"][0] + self._answer_lead
-        folded.length = folded.full_length = _unfolded_length(folded, media_tokens)
+        folded.length = _unfolded_length(folded, media_tokens)
         return folded
 
     def conversation(self, turns: Sequence[Turn], media_tokens: Sequence[int], max_length: int | None) -> Folded:
@@ -85,10 +99,11 @@ class Layout:
                 "Add an assistant turn, with its loss on, after a user turn.",
                 cause="no answer",
             )
-        folded.full_length = ends[-1][0]
-        if max_length is not None and folded.full_length > max_length:
+        if max_length is not None and ends[-1][0] > max_length:
             if ends[0][0] > max_length:
-                raise _too_long(ends[0][0], sum(media_tokens[index] for index in folded.media[: ends[0][3]]), max_length)
+                raise _too_long(
+                    ends[0][0], sum(media_tokens[index] for index in folded.media[: ends[0][3]]), max_length
+                )
             ends = [end for end in ends if end[0] <= max_length]
             folded.shortened = TOO_LONG
         elif turns[-1].role != "assistant":

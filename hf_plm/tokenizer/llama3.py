@@ -34,6 +34,10 @@ class Llama3Tokenizer(CallableTokenizer):
     # `datasets` fingerprints a tokenizer by its `__dict__`, so the path lives outside it.
     __slots__ = ("name_or_path",)
 
+    _special_tokens_map: dict[str, Any]
+    SPECIAL_TOKENS_ATTRIBUTES: list[str]
+    pad_token: str | None
+
     vocab_files_names: ClassVar = {
         "vocab_file": "tokenizer.model",
         "tokenizer_file": "tokenizer.json",

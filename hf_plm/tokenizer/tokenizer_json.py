@@ -58,7 +58,7 @@ def _parse(text: str) -> TokenizerFile:
     names = sorted(ids, key=ids.__getitem__)
     if [ids[name] for name in names] != list(range(len(names))):
         raise _Unsupported("its ids have gaps")
-    merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
+    merges: list[Any] = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
     merged_ids = [ids[left + right] for left, right in merges]
     if merged_ids != sorted(merged_ids):
         raise _Unsupported("its ids are not in merge order")

@@ -1,0 +1,5 @@
+import sys
+
+from hf_plm.cli import main
+
+sys.exit(main())

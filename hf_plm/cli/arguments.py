@@ -1,0 +1,123 @@
+"""A command's settings, from a YAML file and the flags that override it."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import Field, fields
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jsonargparse
+import yaml
+
+from hf_plm.config import Settings
+from hf_plm.errors import UsageError, quoted
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1))
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _takes_many(item: Field[Any]) -> bool:
+    return item.type in (Any, list[str] | None)
+
+
+def parse_settings(
+    program: str, summary: str, settings_class: type[Settings], positionals: Sequence[str], arguments: Sequence[str]
+) -> Settings:
+    known = {item.name: item for item in fields(settings_class)}
+    parser = _flag_parser(program, summary, known.values(), positionals)
+    namespace, unknown = parser.parse_known_args(arguments)
+    given = vars(namespace)
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+    if flags:
+        raise UsageError(
+            f"{program} has no option {flags[0]}.{suggestion(flags[0], map(flag, known))} --help lists them."
+        )
+    for name in positionals:
+        if unknown and name not in given:
+            given[name], unknown = (unknown, []) if _takes_many(known[name]) else (unknown[0], unknown[1:])
+    if unknown:
+        raise UsageError(
+            f"{program} does not expect {quoted(unknown[0])}. Put its flag before it, and quote text with spaces."
+        )
+    values = _read_config(given.pop("config"), known) if "config" in given else {}
+    return settings_class(**{name: _typed(known[name], value) for name, value in (values | given).items()})
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. {self.prog} --help lists the options.")
+
+
+def _flag_parser(
+    program: str, summary: str, known: Iterable[Field[Any]], positionals: Sequence[str]
+) -> argparse.ArgumentParser:
+    usage = " ".join([program, *(name.upper() for name in positionals), "[options]"])
+    parser = _Parser(program, usage, summary, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="A YAML file of these options, or the name of a shipped one. Flags override it.",
+    )
+    for item in known:
+        choices = item.metadata["choices"]
+        help = item.metadata["help"] + (f" Default: {item.default}." if item.default else "")
+        if item.type is bool:
+            parser.add_argument(flag(item.name), nargs="?", const=True, metavar="false", help=help)
+            parser.add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false", help=argparse.SUPPRESS)
+        else:
+            many: dict[str, Any] = {"nargs": "+", "action": "extend"} if _takes_many(item) else {}
+            parser.add_argument(
+                flag(item.name), metavar="|".join(choices) or item.name.rpartition("_")[2].upper(), help=help, **many
+            )
+    return parser
+
+
+def _read_config(source: str, known: dict[str, Field[Any]]) -> dict[str, Any]:
+    shipped = {path.name.removesuffix(".yaml"): path for path in (files("hf_plm") / "recipes" / "configs").iterdir()}
+    if source.startswith("{"):
+        text = source.encode()
+    elif Path(source).is_file() or source in shipped:
+        text = (Path(source) if Path(source).is_file() else shipped[source]).read_bytes()
+    else:
+        raise UsageError(
+            f"The config {source} is neither a file nor one of the shipped ones: {', '.join(sorted(shipped))}."
+        )
+    try:
+        values = yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:
+        raise UsageError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{source} holds {quoted(values)}. Write it as lines of `setting: value`.")
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    if unknown := [key for key in values if key not in known]:
+        raise UsageError(
+            f"{source} has the unknown key {quoted(unknown[0])}.{suggestion(unknown[0], known)} --help lists them."
+        )
+    return values
+
+
+def _typed(item: Field[Any], value: Any) -> Any:
+    """The value in the field's type. Text stays as it was typed, whatever it would mean in YAML."""
+    if value is None:
+        return item.default
+    if _takes_many(item):
+        return [str(one) for one in (value if isinstance(value, list) else [value])]
+    if item.type in (str, str | None) and not isinstance(value, list | dict):
+        return str(value)
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--value", type=item.type)
+    try:
+        return parser.parse_object({"value": value}).value
+    except jsonargparse.ArgumentError:
+        expected = getattr(item.type, "__args__", [item.type])[0]
+        words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+        raise UsageError(
+            f"{item.name} is {quoted(value)}. It must be {words.get(expected, 'a mapping, as in {a: b}')}."
+        ) from None

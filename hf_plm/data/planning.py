@@ -1,0 +1,146 @@
+"""Sharing out items among the batches of each step.
+
+Items are numbered in their shuffled order. Each function returns steps, and a step is one list of items for each
+replica. Only the last step may hold an empty list.
+"""
+
+from bisect import bisect_left, insort
+from heapq import heapify, heappop, heappush, heapreplace
+from typing import NamedTuple
+
+import numpy as np
+
+Step = list[list[int]]
+
+_LOOKAHEAD = 128  # waiting items from which gaps are filled; more packs tighter, and bends the order more
+_GAP_CANDIDATES = 8
+_SORTED_TOGETHER = 2048
+_LENGTH_NOISE = 0.08
+
+
+class Sizes(NamedTuple):
+    """What each item holds."""
+
+    tokens: np.ndarray
+    tiles: np.ndarray
+    rows: np.ndarray
+
+
+class Limits(NamedTuple):
+    """The most that a batch may hold."""
+
+    tokens: int
+    tiles: int
+    rows: int
+
+
+def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
+    """Fill each batch nearly to its limits, with sums of squared lengths, the cost of attention, nearly equal.
+
+    A step takes the items that have waited longest, longest first, each into the batch with the least work. Gaps are
+    then filled with the longest waiting items that fit.
+    """
+    tokens, tiles, rows = (column.tolist() for column in sizes)
+    count = len(tokens)
+    keys = (sizes.tokens * count + np.arange(count)[::-1]).tolist()  # by length; among equals, the earliest last
+    last = count - 1
+    step_tokens, step_tiles, step_rows = (limit * replicas for limit in limits)
+    placed = bytearray(count)
+    waiting: list[int] = []  # keys, sorted
+    oldest = arrived = 0
+    steps = []
+
+    while oldest < count:
+        due = []
+        due_tokens = due_tiles = due_rows = 0
+        item = oldest
+        while item < count and due_tokens < step_tokens and due_tiles < step_tiles and due_rows < step_rows:
+            if not placed[item]:
+                due.append(keys[item])
+                due_tokens += tokens[item]
+                due_tiles += tiles[item]
+                due_rows += rows[item]
+            item += 1
+        while arrived < count and (arrived < item or len(waiting) < _LOOKAHEAD + len(due)):
+            insort(waiting, keys[arrived])
+            arrived += 1
+
+        step: Step = [[] for _ in range(replicas)]
+        batches = [(0, replica, *limits) for replica in range(replicas)]  # a heap of work, replica and room left
+        due.sort(reverse=True)
+        for key in due:
+            item = last - key % count
+            length = tokens[item]
+            too_full = []
+            while batches:
+                work, replica, token_room, tile_room, row_room = batches[0]
+                if length <= token_room and tiles[item] <= tile_room and rows[item] <= row_room:
+                    room = token_room - length, tile_room - tiles[item], row_room - rows[item]
+                    heapreplace(batches, (work + length * length, replica, *room))
+                    step[replica].append(item)
+                    placed[item] = True
+                    del waiting[bisect_left(waiting, key)]
+                    break
+                too_full.append(heappop(batches))
+            if too_full:
+                batches += too_full
+                heapify(batches)
+
+        while batches:
+            work, replica, token_room, tile_room, row_room = heappop(batches)
+            end = bisect_left(waiting, (token_room + 1) * count)
+            for position in range(end - 1, max(end - _GAP_CANDIDATES, 0) - 1, -1):
+                item = last - waiting[position] % count
+                if tiles[item] <= tile_room and rows[item] <= row_room:
+                    room = token_room - tokens[item], tile_room - tiles[item], row_room - rows[item]
+                    heappush(batches, (work + tokens[item] ** 2, replica, *room))
+                    step[replica].append(item)
+                    placed[item] = True
+                    del waiting[position]
+                    break
+
+        steps.append(step)
+        while oldest < count and placed[oldest]:
+            oldest += 1
+    return steps
+
+
+def padded_steps(sizes: Sizes, limits: Limits, replicas: int, random: np.random.Generator) -> list[Step]:
+    """Batches of similar lengths whose padded size is within the limits; a step's batches are neighbours in length."""
+    count = len(sizes.tokens)
+    # Without noise, a small dataset would sort into the same batches every epoch.
+    noisy = sizes.tokens * random.uniform(1 - _LENGTH_NOISE, 1 + _LENGTH_NOISE, count)
+    block = np.arange(count) // (_SORTED_TOGETHER * replicas)
+    # Blocks alternate direction, so that lengths are close across their edges too.
+    steps = steps_in_order(sizes, limits, replicas, np.lexsort((np.where(block % 2, noisy, -noisy), block)).tolist())
+    full = len(steps) - (bool(steps) and not steps[-1][-1])
+    return [steps[index] for index in random.permutation(full)] + steps[full:]
+
+
+def steps_in_order(sizes: Sizes, limits: Limits, replicas: int, order: list[int]) -> list[Step]:
+    """Cut the items into batches as they come."""
+    tokens, tiles, rows = (column.tolist() for column in sizes)
+    batches: Step = []
+    width = batch_tiles = batch_rows = 0
+    for item in order:
+        width, batch_tiles, batch_rows = max(width, tokens[item]), batch_tiles + tiles[item], batch_rows + rows[item]
+        if not batches or width * batch_rows > limits.tokens or batch_tiles > limits.tiles or batch_rows > limits.rows:
+            batches.append([])
+            width, batch_tiles, batch_rows = tokens[item], tiles[item], rows[item]
+        batches[-1].append(item)
+    batches += [[] for _ in range(-len(batches) % replicas)]
+    return [batches[start : start + replicas] for start in range(0, len(batches), replicas)]
+
+
+def stretched(steps: list[Step], count: int) -> list[Step]:
+    """The same items in `count` steps, by halving the steps that hold the most items."""
+    replicas = len(steps[0])
+    while len(steps) < count:
+        index = max(range(len(steps)), key=lambda index: sum(map(len, steps[index])))
+        batches = [batch for batch in steps[index] if batch]
+        while len(batches) < 2 * replicas and len(largest := max(batches, key=len)) > 1:
+            batches.append(largest[1::2])
+            del largest[1::2]
+        batches += [[] for _ in range(2 * replicas - len(batches))]
+        steps[index : index + 1] = [batches[::2], batches[1::2]]
+    return steps

@@ -1,0 +1,177 @@
+"""`prepare_dataset`: conversations to examples, through a cached `Dataset.map`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from datasets import Dataset, Features, List, Value
+
+from hf_plm.conversation import conversations_in
+from hf_plm.data.columns import column
+from hf_plm.data.read import ReadOptions, Rows, cache_folder, read_rows
+from hf_plm.data.reading.sources import Source
+from hf_plm.data.rejects import Summary, announce, nothing_usable, parse_reject, reject_line, skips
+from hf_plm.data.stored import is_prepared, load_prepared
+from hf_plm.errors import DataError
+from hf_plm.media.files import spellings
+from hf_plm.processes import usable_cores
+from hf_plm.processor import PLMProcessor
+from hf_plm.version import __version__
+
+EXAMPLE_FEATURES = Features(
+    input_ids=List(Value("int32")),
+    labels=List(Value("int32")),
+    pixel_values={
+        "origin": Value("string"),
+        "stamp": Value("string"),
+        "media": Value("string"),
+        "data": Value("large_binary"),
+        "prefix": Value("int64"),
+        "prefix_length": Value("int64"),
+    },
+    length=Value("int64"),
+    tiles=Value("int64"),
+    shortened=Value("string"),
+    answers=Value("string"),
+)
+_SCHEMA = Features(**EXAMPLE_FEATURES, error=Value("string")).arrow_schema
+_BYTES_PER_BATCH = 2**25
+_BATCHES_PER_PROCESS = 10  # Below this, starting a process costs more than it saves.
+
+
+class Prepared(NamedTuple):
+    examples: Dataset
+    summary: Summary
+    errors: Callable[[], Iterator[DataError]]
+
+
+def prepare_dataset(
+    rows: Source,
+    processor: PLMProcessor,
+    num_proc: int | None = None,
+    on_error: str = "raise",
+    *,
+    rejects: str | os.PathLike[str] | None = None,
+) -> Dataset:
+    """Examples for `PLMCollator`, from the rows of `read_conversations` or from anything that it takes.
+
+    A folder from `hf-plm prepare` is opened as it is. The result is cached until the rows, a media file, the tokenizer
+    or a setting changes. By default, `num_proc` follows from the size of the data. `on_error` and `rejects` are as in
+    `read_conversations`.
+    """
+    return load_examples(rows, processor, ReadOptions(), num_proc, skips(on_error), rejects).examples
+
+
+def load_examples(
+    source: Source,
+    processor: PLMProcessor,
+    options: ReadOptions,
+    num_proc: int | None,
+    skip: bool,
+    rejects: str | os.PathLike[str] | None,
+    quiet: bool = False,
+) -> Prepared:
+    """Read and prepare a source, with one summary and one list of rejects for both steps."""
+    if isinstance(source, Dataset) and set(EXAMPLE_FEATURES) <= set(source.column_names):
+        return Prepared(source, Summary(len(source)), lambda: iter(()))
+    if isinstance(source, str | os.PathLike) and is_prepared(Path(source)):
+        name, prepared = os.fspath(source), Prepared(*load_prepared(Path(source), processor))
+    else:
+        rows = read_rows(source, options, skip)
+        name, prepared = rows.name, prepare_rows(rows, processor, num_proc, skip)
+    if not len(prepared.examples):
+        raise nothing_usable(name, prepared.errors())
+    if not quiet:
+        path = Path(rejects or cache_folder() / f"rejects-{prepared.examples._fingerprint}.jsonl")
+        announce(name, prepared.summary, prepared.errors(), path)
+    return prepared
+
+
+def prepare_rows(rows: Rows, processor: PLMProcessor, num_proc: int | None, skip: bool) -> Prepared:
+    summary = Summary(skipped=Counter(error.cause for error in rows.errors()))
+    if not len(rows.dataset):
+        return Prepared(
+            Dataset.from_dict({name: [] for name in EXAMPLE_FEATURES}, EXAMPLE_FEATURES), summary, rows.errors
+        )
+    identity = (__version__, rows.dataset._fingerprint, processor.encoding_settings, _media_digest(rows.dataset))
+    table = map_rows(
+        rows.dataset,
+        _encode,
+        _SCHEMA,
+        num_proc,
+        fn_kwargs={"processor": processor, "skip": skip},
+        new_fingerprint=xxhash.xxh3_64_hexdigest(repr(identity).encode()),
+        desc="Preparing",
+    )
+    failures = column(table, "error")
+
+    def own_errors() -> Iterator[DataError]:
+        return (parse_reject(line.as_py()) for line in failures.drop_null())
+
+    examples = table.remove_columns("error")
+    if failures.null_count < len(failures):
+        if not skip:  # The cache was filled by a run that skipped.
+            raise next(own_errors())
+        summary.skipped.update(error.cause for error in own_errors())
+        examples = examples.select(np.flatnonzero(failures.is_null()), keep_in_memory=True)
+    reasons = Counter(
+        {item["values"]: item["counts"] for item in pc.value_counts(column(table, "shortened").drop_null()).to_pylist()}
+    )
+    summary.kept, summary.shortened = reasons.pop("", 0), reasons
+    return Prepared(examples, summary, lambda: chain(rows.errors(), own_errors()))
+
+
+def map_rows(
+    rows: Dataset, function: Callable[..., pa.Table], schema: pa.Schema, num_proc: int | None, **options: Any
+) -> Dataset:
+    """`Dataset.map` from Arrow table to Arrow table, in batches that stay small when rows hold their media."""
+    batch_size = int(
+        np.clip(_BYTES_PER_BATCH * len(rows.data) // max(rows.data.nbytes, 1), 1, options.pop("batch_size", 1000))
+    )
+    processes = min(num_proc or min(usable_cores(), len(rows) // (_BATCHES_PER_PROCESS * batch_size)), len(rows))
+    return (
+        rows.with_format("arrow")
+        .map(
+            function,
+            batched=True,
+            batch_size=batch_size,
+            remove_columns=rows.column_names,
+            features=Features.from_arrow_schema(schema),
+            num_proc=processes if processes > 1 else None,
+            **options,
+        )
+        .with_format(None)
+    )
+
+
+def _encode(table: pa.Table, processor: PLMProcessor, skip: bool) -> pa.Table:
+    records = []
+    for result in processor.encode_each(list(conversations_in(table.to_pydict()))):
+        if isinstance(result, DataError) and not skip:
+            raise result
+        records.append({"error": reject_line(result)} if isinstance(result, DataError) else result)
+    return pa.Table.from_pylist(records, _SCHEMA)
+
+
+def _media_digest(rows: Dataset) -> str:
+    """Changes when a media file changes, appears or goes."""
+    digest = xxhash.xxh3_64()
+    for batch in rows.select_columns("media").with_format("arrow").iter(4096):
+        media = pc.list_flatten(batch["media"])
+        for path in (
+            pc.struct_field(media, "path").filter(pc.struct_field(media, "data").is_null()).unique().to_pylist()
+        ):
+            for spelling in spellings(path):
+                try:
+                    status = os.stat(spelling)  # noqa: PTH116
+                    digest.update(b"%d %d;" % (status.st_size, status.st_ctime_ns))
+                except OSError:
+                    digest.update(b"none;")
+    return digest.hexdigest()

@@ -1,0 +1,96 @@
+"""Accounting for rows: each one is kept, shortened or skipped, and a skipped one is written down with its reason."""
+
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hf_plm.errors import DataError, require_choice
+
+logger = logging.getLogger(__name__)
+
+
+def skips(on_error: str) -> bool:
+    require_choice("on_error", on_error, ("raise", "skip"))
+    return on_error == "skip"
+
+
+@dataclass
+class Summary:
+    kept: int = 0  # whole
+    shortened: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def read(self) -> int:
+        return self.kept + self.shortened.total() + self.skipped.total()
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "read": self.read,
+            "kept": self.kept,
+            "shortened": self.shortened.total(),
+            "skipped": self.skipped.total(),
+        }
+
+    def __str__(self) -> str:
+        def counted(causes: Counter[str], verb: str) -> str:
+            reasons = ", ".join(f"{cause}: {count:,}" for cause, count in causes.most_common())
+            return f"{causes.total():,} {verb}" + (f" ({reasons})" if reasons else "")
+
+        shortened, skipped = counted(self.shortened, "shortened"), counted(self.skipped, "skipped")
+        return f"{self.read:,} rows read: {self.kept:,} kept whole, {shortened}, {skipped}"
+
+
+def reject_line(error: DataError, stage: str = "") -> str:
+    return json.dumps({**error.to_dict(), "stage": stage}) + "\n"
+
+
+def rejects_in(path: Path) -> Iterator[DataError]:
+    with path.open(encoding="utf-8") as lines:
+        yield from map(parse_reject, lines)
+
+
+def parse_reject(line: str) -> DataError:
+    record = json.loads(line)
+    del record["stage"]
+    return DataError(**record)
+
+
+def write_rejects(path: Path, stage: str, errors: Iterable[DataError]) -> None:
+    """Replace this stage's lines in a rejects file, and keep those of other stages."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    with partial.open("w", encoding="utf-8") as stream:
+        if path.exists():
+            own_ending = f'"stage": {json.dumps(stage)}}}\n'
+            with path.open(encoding="utf-8") as lines:
+                stream.writelines(line for line in lines if not line.endswith(own_ending))
+        stream.writelines(reject_line(error, stage) for error in errors)
+    partial.replace(path)
+
+
+def announce(name: str, summary: Summary, errors: Iterable[DataError], rejects: Path) -> None:
+    """Log what became of a source's rows, as a warning unless all are whole, and write down the skipped ones."""
+    if summary.skipped or rejects.exists():
+        write_rejects(rejects, f"prepare {name}", errors)
+    note = f". The skipped rows are in {rejects}" if summary.skipped else ""
+    logger.log(logging.INFO if summary.kept == summary.read else logging.WARNING, "%s: %s%s", name, summary, note)
+
+
+def nothing_usable(name: str, errors: Iterable[DataError]) -> DataError:
+    """The error for data with no usable row, with one example of each cause."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, DataError] = {}
+    for error in errors:
+        counts[error.cause] += 1
+        examples.setdefault(error.cause, error)
+    if not counts:
+        return DataError(
+            "the data is empty: it holds no rows", "Check that it is the right file.", cause="no rows", origin=name
+        )
+    reasons = "".join(f"\n  {count:,} × {cause}, as in {examples[cause]}" for cause, count in counts.most_common(5))
+    return DataError(f"none of its {counts.total():,} rows can be used:{reasons}", cause="no rows", origin=name)

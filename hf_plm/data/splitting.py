@@ -1,0 +1,73 @@
+"""Holding rows out for evaluation, and recognising the same data again."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from datasets import Dataset
+
+from hf_plm.errors import UsageError
+from hf_plm.processor.visuals import stored_visuals
+
+
+def held_out_rows(groups: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """A mask of about `share` of the rows, made of whole groups, that leaves at least one group on each side."""
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise UsageError(
+            "Nothing can be held out: there is one row, or all rows share a picture. Give eval_data instead."
+        )
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    count = 1 + np.abs(sizes[order][:-1].cumsum() - share * len(groups)).argmin()
+    return np.isin(group_of, order[:count])
+
+
+def split_rows(dataset: Dataset, held_out: np.ndarray) -> tuple[Dataset, Dataset]:
+    training, evaluation = (dataset.select(np.flatnonzero(mask), keep_in_memory=True) for mask in (~held_out, held_out))
+    return training, evaluation
+
+
+def media_groups(datasets: list[Dataset]) -> np.ndarray:
+    """For each example of the datasets in turn, a number shared by all that are linked through a picture or video."""
+    leader: list[int] = []
+    first_row: dict[str | int, int] = {}
+
+    def root(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    for examples in datasets:
+        for batch in examples.select_columns("pixel_values").iter(256):
+            for stored in batch["pixel_values"]:
+                row = len(leader)
+                leader.append(row)
+                for media in (visual.media for visual in stored_visuals(stored)):
+                    key = media.path if media.data is None else xxhash.xxh3_128_intdigest(media.data)
+                    leader[root(row)] = root(first_row.setdefault(key, row))
+    return np.array([root(row) for row in range(len(leader))])
+
+
+def columns_digest(rows: Dataset | None, *names: str) -> str:
+    """A digest of the columns' values, which stays the same when the files that they name move to another folder."""
+    digest = xxhash.xxh3_64()
+
+    def add(values: pa.ChunkedArray) -> None:
+        if pa.types.is_struct(values.type):
+            for field, child in zip(values.type, values.flatten(), strict=True):
+                if field.name not in ("origin", "prefix"):  # They depend on the folder.
+                    add(child)
+        elif pa.types.is_list(values.type):
+            add(pc.list_flatten(values))
+        elif pa.types.is_integer(values.type):
+            digest.update(values.to_numpy().tobytes())
+        else:
+            if pa.types.is_string(values.type):
+                values = pc.replace_substring_regex(values, r'[^"]*/', "").cast(pa.binary())
+            digest.update(b"".join(values.drop_null().to_pylist()))
+
+    for batch in rows.select_columns(list(names)).with_format("arrow").iter(256) if rows else ():
+        for values in batch.columns:
+            add(values)
+    return digest.hexdigest()

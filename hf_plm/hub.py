@@ -1,0 +1,79 @@
+"""Files of a model that is either a folder or a Hub repository."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_plm.errors import UsageError
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+
+def find_file(source: str, name: str, **hub_options: Any) -> Path | None:
+    """The file, downloaded if need be; None if the model exists and has no such file."""
+    from huggingface_hub import errors, hf_hub_download
+
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        path = folder / (hub_options.get("subfolder") or "") / name
+        return path if path.is_file() else None
+    if folder.is_file():
+        raise UsageError(f"{source} is a file. Give the model's folder.")
+    try:
+        return Path(hf_hub_download(source, name, **hub_options))
+    except errors.GatedRepoError:
+        raise UsageError(
+            f"{source} is gated. Accept its licence at https://huggingface.co/{source}, then run `hf auth login`."
+        ) from None
+    except errors.LocalEntryNotFoundError:
+        if _is_cached(source, hub_options):
+            return None
+        raise UsageError(
+            f"{source} is not a folder, and the Hub cannot be reached or refuses it. Check the path; or, for a Hub "
+            f"model, run `hf auth login` if it is gated and `hf download {source}` where there is a connection."
+        ) from None
+    except errors.EntryNotFoundError:
+        return None
+    except (errors.HFValidationError, errors.HfHubHTTPError):
+        raise UsageError(
+            f"{source} is neither a folder nor a Hub model that you can open. Check the name; for a gated or private "
+            "model, run `hf auth login`."
+        ) from None
+
+
+def _is_cached(source: str, hub_options: dict[str, Any]) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    place = {name: hub_options.get(name) for name in ("cache_dir", "revision")}
+    return isinstance(try_to_load_from_cache(source, "config.json", **place), str)
+
+
+def read_json(source: str, name: str, **hub_options: Any) -> dict[str, Any] | None:
+    path = find_file(source, name, **hub_options)
+    try:
+        return None if path is None else json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON ({error}). Save or download it again.") from None
+
+
+class MetaCheckpoint(NamedTuple):
+    """Meta's layout: `params.json`, `consolidated.pth` and `tokenizer.model`, side by side."""
+
+    source: str
+    folder: str  # within the source; empty, or with a closing slash
+    params: dict[str, Any]
+    hub_options: dict[str, Any]
+
+    def find(self, name: str) -> Path | None:
+        return find_file(self.source, self.folder + name, **self.hub_options)
+
+
+def find_meta_checkpoint(source: str, **hub_options: Any) -> MetaCheckpoint | None:
+    for folder in ("", "original/", "consolidated/"):
+        if params := read_json(source, f"{folder}params.json", **hub_options):
+            if not isinstance(params.get("model"), dict) or not params["model"].get("vision_model"):
+                raise UsageError(
+                    f"The params.json in {source} has no model.vision_model section, so it is not a PLM's."
+                )
+            return MetaCheckpoint(source, folder, params, hub_options)
+    return None

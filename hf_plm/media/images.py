@@ -1,0 +1,116 @@
+"""Reading a picture as it looks, and cutting it into tiles."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from hf_plm.conversation import Media
+from hf_plm.errors import DataError, require_choice
+from hf_plm.media.files import open_media, unreadable
+from hf_plm.media.geometry import TILINGS, Grid, choose_grid
+
+# Pillow would also open PostScript, by running Ghostscript on it.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error)
+
+
+@contextmanager
+def _opened(media: Media) -> Iterator[Image.Image]:
+    with open_media(media) as stream:
+        try:
+            yield Image.open(stream, formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise DataError(
+                f"the {media.name} has more than the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels",
+                "Scale it down.",
+                cause="image over the pixel limit",
+            ) from None
+        except UnidentifiedImageError:
+            raise unreadable(media, "it is not a picture" if stream.seek(0, 2) else "it is empty") from None
+        except _DECODER_ERRORS as error:
+            raise unreadable(media, error) from None
+
+
+def image_size(media: Media) -> tuple[int, int]:
+    """The upright (width, height), from the header alone."""
+    with _opened(media) as image:
+        return (image.height, image.width) if _orientation(image) >= 5 else image.size
+
+
+def read_image(media: Media) -> Image.Image:
+    with _opened(media) as image:
+        return as_it_looks(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return 1
+    try:
+        # PNG's own getexif decodes all pixels to look for a tag behind them, which viewers ignore.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except _DECODER_ERRORS:
+        return 1
+    return orientation if orientation in _UPRIGHT else 1
+
+
+def as_it_looks(image: Image.Image) -> Image.Image:
+    """Upright 8-bit RGB, with transparency laid on white."""
+    orientation = _orientation(image)
+    image.load()
+    if image.mode.startswith(("I", "F")):
+        levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        # 16-bit modes state their range; plain integers and floats get the smallest usual one that holds them.
+        ranges = {"I": (255, 65535), "F": (1, 255, 65535)}.get(image.mode, (65535,))
+        white = next((top for top in ranges if levels.max() <= top), levels.max())
+        image = Image.fromarray((levels.clip(0) * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+def image_tiles(
+    pil_image: Image.Image, tile_size: int = 448, max_tiles: int = 36, *, tiling: str = "thumb+tile"
+) -> torch.Tensor:
+    """uint8 [tiles, 3, S, S]: the whole picture as one tile, then its grid, row by row."""
+    require_choice("tiling", tiling, TILINGS)
+    image = as_it_looks(pil_image)
+    return cut_tiles(image, tile_size, choose_grid(*image.size, tile_size, max_tiles, tiling))
+
+
+def cut_tiles(image: Image.Image, tile_size: int, grid: Grid | None, out: torch.Tensor | None = None) -> torch.Tensor:
+    """The tiles of an RGB picture, written into `out` if it is given."""
+    columns, rows = grid or (0, 0)
+    if out is None:
+        out = torch.empty(1 + columns * rows, 3, tile_size, tile_size, dtype=torch.uint8)
+    pixels = torch.from_numpy(np.array(image)).unsqueeze(0).permute(0, 3, 1, 2)
+    out[0] = _resize(pixels, tile_size, tile_size)
+    if grid:
+        canvas = _resize(pixels, columns * tile_size, rows * tile_size)
+        cells = canvas.unflatten(1, (rows, tile_size)).unflatten(3, (columns, tile_size))  # [3, rows, S, columns, S]
+        out[1:].unflatten(0, (rows, columns)).copy_(cells.permute(1, 3, 0, 2, 4))
+    return out
+
+
+def _resize(pixels: torch.Tensor, width: int, height: int) -> torch.Tensor:
+    return torch.nn.functional.interpolate(pixels, (height, width), mode="bicubic", antialias=True)[0]
+
+
+def normalized(tiles: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
+    """uint8 [..., 3, S, S] as the float32 that a tower takes, on the same device."""
+    shift, scale = (255 * torch.tensor([mean, std]).view(2, 3, 1, 1)).to(tiles.device, non_blocking=True)
+    return tiles.float().sub_(shift).div_(scale)

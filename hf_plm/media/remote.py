@@ -1,0 +1,100 @@
+"""Remote media, which is fetched only when the user opts in, and then once."""
+
+import shutil
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+from uuid import uuid4
+
+import xxhash
+
+from hf_plm.conversation import Media
+from hf_plm.errors import DataError
+
+_TIMEOUT_SECONDS = 30
+
+
+def is_url(path: str) -> bool:
+    return path[:8].lower().startswith(("http://", "https://"))
+
+
+def playlist_format(head: bytes) -> str | None:
+    """FFmpeg's name for the kind of playlist that starts with these bytes, if they start one."""
+    head = head.lstrip(b"\xef\xbb\xbf \r\n")
+    if head.startswith(b"<") and b"<MPD" in head:
+        return "dash"
+    return "hls" if head.startswith(b"#EXTM3U") else "concat" if head.startswith(b"ffconcat") else None
+
+
+def needs_opt_in(problem: str) -> DataError:
+    return DataError(
+        problem,
+        "To fetch it, set allow_urls=True (--allow-urls on the command line); or use a local file.",
+        cause="remote media",
+    )
+
+
+def fetch(media: Media, folder: Path) -> Media:
+    """The media as one file on this machine: a URL is downloaded into `folder`, and a playlist is joined there."""
+    if media.data is not None:
+        return media
+    try:
+        if is_url(media.path):
+            key = media.path
+        elif media.kind == "video" and playlist_format(_head(Path(media.path))):
+            key = media.path + Path(media.path).read_text(errors="replace")
+        else:
+            return media
+    except OSError:
+        return media  # Reported, with its remedy, when the file is opened.
+    target = folder / xxhash.xxh3_128_hexdigest(key.encode())
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f"partial-{uuid4().hex}"
+        try:
+            _download(media, partial)
+            partial.replace(target)
+        except (OSError, ValueError, HTTPException) as error:
+            raise DataError(
+                f"the {media.name} could not be fetched ({error})", "Check the address.", cause="failed download"
+            ) from None
+        finally:
+            partial.unlink(missing_ok=True)
+    return media._replace(path=str(target))
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(512)
+
+
+def _download(media: Media, target: Path) -> None:
+    if is_url(media.path):
+        request = urllib.request.Request(media.path, headers={"User-Agent": "hf_plm"})
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as stream:
+            shutil.copyfileobj(response, stream)
+            if getattr(response, "length", None):
+                raise OSError("the connection closed early")
+    if media.kind == "video" and (kind := playlist_format(_head(target if is_url(media.path) else Path(media.path)))):
+        _join_playlist(media.path, kind, target)
+
+
+def _join_playlist(address: str, kind: str, target: Path) -> None:
+    import av
+
+    # A playlist from the network may not name local files.
+    protocols = "http,https,tcp,tls,crypto" + ("" if is_url(address) else ",file")
+    try:
+        with (
+            av.open(
+                address, "r", kind, container_options={"protocol_whitelist": protocols}, timeout=_TIMEOUT_SECONDS
+            ) as source,
+            av.open(str(target), "w", format="mp4") as joined,
+        ):
+            copy = joined.add_stream_from_template(source.streams.video[0])
+            for packet in source.demux(video=0):
+                if packet.dts is not None:
+                    packet.stream = copy
+                    joined.mux(packet)
+    except (av.FFmpegError, IndexError) as error:
+        raise OSError(error) from None

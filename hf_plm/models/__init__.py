@@ -1,0 +1,1 @@
+"""Loading, composing, converting and running transformers' PLM."""

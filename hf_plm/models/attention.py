@@ -1,0 +1,225 @@
+"""Attention over packed samples that costs the sum of the samples, registered with transformers."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from hf_plm.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+IMPLEMENTATION = "hf_plm_packed"
+
+
+class Packing:
+    """How a packed row is laid out: group after group, each a prefix and then what each of its samples adds.
+
+    A group is given by those lengths. A sample that shares nothing is a prefix alone.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[int]]) -> None:
+        self.lengths = [length for group in groups for length in group]
+        firsts = accumulate(map(len, groups), initial=0)
+        self.prefix_of = [
+            None if index == 0 else first
+            for group, first in zip(groups, firsts, strict=False)
+            for index in range(len(group))
+        ]
+        self.key_lengths = [
+            length + (0 if prefix is None else self.lengths[prefix])
+            for length, prefix in zip(self.lengths, self.prefix_of, strict=True)
+        ]
+        self._indices: dict[torch.device, tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
+
+    @staticmethod
+    def from_positions(position_ids: torch.Tensor) -> "Packing":
+        starts = (position_ids.diff() != 1).nonzero().flatten().add(1).tolist()
+        return Packing([[end - start] for start, end in zip([0, *starts], [*starts, len(position_ids)], strict=True)])
+
+    def indices(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Where each segment's queries and keys start, and which keys to gather if any prefix is shared."""
+        if device not in self._indices:
+            edges = (
+                torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+                for lengths in (self.lengths, self.key_lengths)
+            )
+            query_edges, key_edges = (tensor.to(device, non_blocking=True) for tensor in edges)
+            gather = None
+            if self.key_lengths != self.lengths:
+                gather = torch.cat(self.keys_by_segment(torch.arange(sum(self.lengths)), 0)).to(
+                    device, non_blocking=True
+                )
+            self._indices[device] = query_edges, key_edges, gather
+        return self._indices[device]
+
+    def keys_by_segment(self, states: torch.Tensor, dim: int) -> list[torch.Tensor]:
+        # One split, because the gradient of each separate slice would be as large as the whole.
+        pieces = states.split(self.lengths, dim)
+        return [
+            piece if prefix is None else torch.cat([pieces[prefix], piece], dim)
+            for piece, prefix in zip(pieces, self.prefix_of, strict=True)
+        ]
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,  # [batch, heads, tokens, channels], like key and value
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    packing: Packing | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Per-sample attention for a packed row; transformers' SDPA for anything else."""
+    if not _may_be_packed(attention_mask, query.shape[0], query.shape[2], key.shape[2]):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if packing is None:
+        positions = kwargs.get("position_ids")
+        packing = Packing([[query.shape[2]]]) if positions is None else Packing.from_positions(positions[0])
+    window = kwargs.get("sliding_window")
+    if window and max(packing.key_lengths) <= window:
+        window = None
+    # Under autocast, the rotary embedding leaves queries and keys in float32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if (
+        query.is_cuda
+        and not (window or kwargs.get("dropout"))
+        and _kernel_works(query.device, value.dtype, query.shape[3])
+    ):
+        return _in_one_kernel(query, key, value, packing, kwargs.get("scaling")), None
+    return _segment_by_segment(
+        query, key, value, packing, kwargs.get("scaling"), kwargs.get("dropout", 0.0), window
+    ), None
+
+
+def _may_be_packed(attention_mask: torch.Tensor | None, batch_size: int, queries: int, keys: int) -> bool:
+    return attention_mask is None and batch_size == 1 and queries == keys
+
+
+def _mask(
+    batch_size: int, q_length: int, kv_length: int, attention_mask: torch.Tensor | None = None, **kwargs: Any
+) -> Any:
+    if _may_be_packed(attention_mask, batch_size, q_length, kv_length):
+        return None
+    return sdpa_mask(batch_size, q_length, kv_length, attention_mask=attention_mask, **kwargs)
+
+
+def _segment_by_segment(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Packing,
+    scale: float | None,
+    dropout: float = 0.0,
+    window: int | None = None,
+) -> torch.Tensor:
+    if query.is_cuda:  # There, only the slowest kernel takes grouped heads together with a mask or float32.
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
+    outputs = []
+    for q, k, v in zip(
+        query.split(packing.lengths, 2), packing.keys_by_segment(key, 2), packing.keys_by_segment(value, 2), strict=True
+    ):
+        before = k.shape[2] - q.shape[2]
+        mask = None
+        if before or window:
+            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(before)
+            mask = mask.triu(before - window + 1) if window else mask
+        output = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1)
+
+
+def _in_one_kernel(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scale: float | None
+) -> torch.Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    query_edges, key_edges, gather = packing.indices(query.device)
+    q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
+    if gather is not None:
+        k, v = k.index_select(0, gather), v.index_select(0, gather)
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}  # causal, aligned at the last key
+    if _kernel_groups_heads():
+        options["enable_gqa"] = q.shape[1] != k.shape[1]
+    else:
+        k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
+    output: Any = varlen_attn(
+        q, k, v, query_edges, key_edges, max(packing.lengths), max(packing.key_lengths), **options
+    )
+    return output.unsqueeze(0)
+
+
+@cache
+def _kernel_groups_heads() -> bool:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+@cache
+def _kernel_works(device: torch.device, dtype: torch.dtype, channels: int) -> bool:
+    """Whether the variable-length kernel, which is young and varies with torch and the GPU, agrees with SDPA here."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return False
+    packing = Packing([[5], [140, 3, 9]])
+    generator = torch.Generator().manual_seed(0)
+    results = []
+    # Activation checkpointing must not count what this one-off check saves for its backward pass.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
+    ):
+        states = [
+            torch.randn(1, heads, 157, channels, generator=generator).to(device, dtype).requires_grad_()
+            for heads in (4, 2, 2)
+        ]
+        try:
+            for attend in (_in_one_kernel, _segment_by_segment):
+                output = attend(states[0], states[1], states[2], packing, None)
+                results.append([output, *torch.autograd.grad(output.float().square().sum(), states)])
+            if all((a - b).float().norm() <= 0.05 * b.float().norm() for a, b in zip(*results, strict=True)):
+                return True
+            problem = "gives other results"
+        except (RuntimeError, TypeError, ValueError, ImportError) as error:
+            problem = f"fails ({error})"
+    logger.warning("torch's variable-length attention %s on %s; attending sample by sample instead.", problem, device)
+    return False
+
+
+@contextmanager
+def packed_attention_in(model: PreTrainedModel) -> Iterator[None]:
+    """Use this attention in a PLM's language model for a while. A saved model does not record the choice."""
+    language_model = model.get_decoder()
+    config = language_model.config
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    before = config._attn_implementation
+    if (
+        language_model._supports_attention_backend
+        and not other_layers
+        and not getattr(config, "attn_logit_softcapping", None)
+    ):
+        language_model.set_attn_implementation(IMPLEMENTATION)
+    if config._attn_implementation != IMPLEMENTATION:
+        raise UsageError(
+            f"A {config.model_type} language model cannot keep packed samples apart. Set packing to false."
+        )
+    try:
+        yield
+    finally:
+        language_model.set_attn_implementation(before)
+
+
+AttentionInterface.register(IMPLEMENTATION, packed_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,162 @@
+"""A new PLM from a pretrained language model and vision tower, as in Meta's first training stage."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PerceptionLMConfig,
+    PerceptionLMForConditionalGeneration,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.perception_lm.modeling_perception_lm import PerceptionLMMultiModalProjector
+
+from hf_plm.errors import UsageError
+from hf_plm.hub import read_json
+from hf_plm.models.load import check_pair, load_whole, tower_tokens
+from hf_plm.processor import PLMProcessor
+from hf_plm.tokenizer import PLMTokenizer
+
+
+def compose_model(
+    language_model: str | os.PathLike[str], vision_model: str | os.PathLike[str], *, seed: int = 0, **settings: Any
+) -> tuple[PerceptionLMForConditionalGeneration, PLMProcessor]:
+    """Join two pretrained models with a new projector, drawn from `seed`. `settings` are `PLMProcessor`'s.
+
+    The tile size, patch size and pixel statistics default to the tower's, and the format to the language model's.
+    """
+    language_model, vision_model = os.fspath(language_model), os.fspath(vision_model)
+    processor = compose_processor(language_model, vision_model, **settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        # A classifier's checkpoint has no pooler, and PLM reads the tower below it.
+        tower = load_whole(
+            AutoModel, vision_model, spare=("pooler",), config=_tower_config(vision_model), dtype=torch.float32
+        )
+        resize_positions(tower, processor.tile_size)
+        extra_tokens = tower_tokens(tower, processor.tile_size) - (processor.tile_size // processor.patch_size) ** 2
+        if extra_tokens not in (0, 1):
+            raise UsageError(
+                f"{vision_model} gives {extra_tokens} tokens besides its patches. PLM takes towers with at most one."
+            )
+        width = tower.timm_model.embed_dim if hasattr(tower, "timm_model") else tower.config.hidden_size
+        tower.config.model_args = {**(getattr(tower.config, "model_args", None) or {}), "embed_dim": width}
+
+        causal = load_whole(AutoModelForCausalLM, language_model, spare=(), dtype=torch.float32)
+        _grow_embeddings(causal, len(processor.tokenizer))
+        config = PerceptionLMConfig(
+            text_config=causal.config,
+            vision_config=tower.config,
+            vision_use_cls_token=bool(extra_tokens),
+            projector_pooling_ratio=processor.pooling_ratio,
+            image_token_id=processor.tokenizer.image_token_id,
+            video_token_id=processor.tokenizer.video_token_id,
+            dtype=torch.float32,
+        )
+        with torch.device("meta"):
+            model = PerceptionLMForConditionalGeneration(config)
+        model.model.multi_modal_projector = PerceptionLMMultiModalProjector(config)
+    model.model.vision_tower, model.model.language_model, model.lm_head = (
+        tower,
+        causal.base_model,
+        causal.get_output_embeddings(),
+    )
+    model.config.text_config, model.config.vision_config = causal.config, tower.config
+    model.generation_config = GenerationConfig(bos_token_id=processor.tokenizer.bos_token_id)
+    check_pair(model, processor)
+    return model.eval(), processor
+
+
+def compose_processor(language_model: str, vision_model: str, **settings: Any) -> PLMProcessor:
+    """The processor that `compose_model` gives, without loading any weights."""
+    text, tower = _config(language_model), _tower_config(vision_model)
+    if text.model_type == "perception_lm":
+        raise UsageError(f"{language_model} is a PLM already, with its own tower. Leave the vision model out.")
+    defaults = tower_pixels(vision_model, tower)
+    if not {"patch_size", "tile_size"} <= defaults.keys():
+        raise UsageError(
+            f"{vision_model} is a {tower.model_type} model. The tower must be a vision transformer with square patches."
+        )
+    defaults["max_length"] = min(
+        PLMProcessor.max_length, getattr(text, "max_position_embeddings", PLMProcessor.max_length)
+    )
+    tokenizer = settings.pop("tokenizer", None)
+    if tokenizer is None:
+        own_format = (
+            {"conversation_format": name}
+            if (name := settings.get("conversation_format")) in ("plm_sft", "chatml")
+            else {}
+        )
+        tokenizer = PLMTokenizer.from_pretrained(language_model, **own_format)
+    if tokenizer.vocab_size > text.vocab_size:
+        raise UsageError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens and {language_model} has {text.vocab_size}. "
+            "Use the model's own."
+        )
+    return PLMProcessor(tokenizer, **defaults | settings)
+
+
+def tower_pixels(source: str, config: PreTrainedConfig) -> dict[str, Any]:
+    """What a vision model's files say of its input, by `PLMProcessor`'s names."""
+    if config.model_type == "timm_wrapper":
+        with torch.device("meta"):
+            patches = getattr(AutoModel.from_config(config).timm_model, "patch_embed", None)
+        patch_size, size = (getattr(patches, name, [None])[0] for name in ("patch_size", "img_size"))
+        mean, std = map(getattr(config, "pretrained_cfg", {}).get, ("mean", "std"))
+    else:
+        pixels = read_json(source, "preprocessor_config.json") or {}
+        patch_size, size = (getattr(config, name, None) for name in ("patch_size", "image_size"))
+        mean, std = map(pixels.get, ("image_mean", "image_std"))
+        # DINOv2's config holds its largest training size; its processor holds the one in use.
+        sizes = (pixels.get(name) for name in ("crop_size", "size"))
+        size = next((one["height"] for one in sizes if isinstance(one, dict) and "height" in one), size)
+    found = {"patch_size": patch_size, "tile_size": size, "image_mean": mean, "image_std": std}
+    return {
+        name: value for name, value in found.items() if (isinstance(value, int) if name.endswith("size") else value)
+    }
+
+
+def _config(source: str) -> PreTrainedConfig:
+    if read_json(source, "config.json") is None:
+        raise UsageError(f"{source} has no config.json. Give a model in transformers' layout.")
+    return AutoConfig.from_pretrained(source)
+
+
+def _tower_config(source: str) -> PreTrainedConfig:
+    config = _config(source)
+    return getattr(config, "vision_config", config)  # CLIP and SigLIP hold a text model too.
+
+
+def resize_positions(model: PreTrainedModel, image_size: int) -> None:
+    """Make a vision transformer take another size, by interpolating its position embeddings once and for all."""
+    embeddings: Any = getattr(model.base_model, "embeddings", None)
+    config = model.config
+    # DINOv2 and its like do this at each call, and have no fixed size.
+    if (
+        not hasattr(embeddings, "position_embeddings")
+        or not hasattr(embeddings, "image_size")
+        or config.image_size == image_size
+    ):
+        return
+    positions = embeddings.position_embeddings.detach()  # [1, class tokens + patches, channels]
+    old, new = config.image_size // config.patch_size, image_size // config.patch_size
+    leading, grid = positions.split([positions.shape[1] - old**2, old**2], 1)
+    grid = torch.nn.functional.interpolate(grid.mT.unflatten(2, (old, old)), (new, new), mode="bicubic")
+    embeddings.position_embeddings = torch.nn.Parameter(torch.cat([leading, grid.flatten(2).mT], 1))
+    config.image_size = image_size
+    embeddings.image_size = embeddings.patch_embeddings.image_size = (image_size, image_size)
+    embeddings.patch_embeddings.num_patches = new**2
+
+
+def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    """New tokens start at the mean of the old, so that none of them is ever the likeliest before it is trained."""
+    known = model.get_input_embeddings().num_embeddings
+    if size > known:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for table in (model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data):
+            table[known:] = table[:known].mean(0)

@@ -1,0 +1,81 @@
+"""Writing a checkpoint in the other layout."""
+
+import json
+from pathlib import Path
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from transformers import GenerationConfig
+
+from hf_plm.errors import UsageError, require_choice
+from hf_plm.folders import new_folder
+from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint
+from hf_plm.models.load import load_model
+from hf_plm.models.meta_layout import meta_weights, read_meta_checkpoint
+from hf_plm.models.meta_params import params_from_config
+from hf_plm.processor import PLMProcessor
+from hf_plm.processor.folder import META_DATA_SETTINGS
+from hf_plm.tokenizer.vocabulary import write_tokenizer_model
+
+_SHARD_SIZE = "1GB"  # A shard is copied in memory while it is written.
+
+
+def convert(source: str, target: Path, to: str | None = None) -> str:
+    """Write `source` to `target` in the `meta` or `transformers` layout, by default the one it is not in."""
+    checkpoint = None if find_file(source, "config.json") else find_meta_checkpoint(source)
+    to = to or ("transformers" if checkpoint else "meta")
+    require_choice("The layout", to, ("meta", "transformers"))
+    with new_folder(target) as folder:
+        processor = PLMProcessor.from_pretrained(source)
+        if to == "meta":
+            _write_meta(source, processor, folder)
+            return to
+        processor.save_pretrained(folder)
+        if checkpoint:
+            _write_transformers(checkpoint, processor, folder)
+        else:
+            load_model(source, dtype="auto").save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    return to
+
+
+def _write_transformers(checkpoint: MetaCheckpoint, processor: PLMProcessor, folder: Path) -> None:
+    config, weights = read_meta_checkpoint(checkpoint)
+    tokenizer = processor.tokenizer
+    config.architectures = ["PerceptionLMForConditionalGeneration"]
+    config.image_token_id, config.video_token_id = tokenizer.image_token_id, tokenizer.video_token_id
+    config.save_pretrained(folder)
+    stops = {
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": processor.stop_tokens,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    GenerationConfig(**stops).save_pretrained(folder)
+    save_torch_state_dict(weights, folder, max_shard_size=_SHARD_SIZE)
+
+
+def _write_meta(source: str, processor: PLMProcessor, folder: Path) -> None:
+    model = load_model(source, dtype="auto")
+    params = params_from_config(model.config)
+    tokenizer = processor.tokenizer
+    ranks = tokenizer.vocab_size
+    obstacles = {
+        "a vocabulary other than Llama 3's ranks and 256 control tokens": not tokenizer.vocabulary.fits_tokenizer_model
+        or (len(tokenizer), tokenizer.image_token_id) != (ranks + 256, ranks + 2),
+        "the fit tiling": processor.tiling == "fit",
+        "the chatml format": processor.conversation_format == "chatml",
+        "a pixel mean or deviation other than 0.5": {*processor.image_mean, *processor.image_std} != {0.5},
+    }
+    if found := [obstacle for obstacle, present in obstacles.items() if present]:
+        raise UsageError(
+            f"{source} uses {' and '.join(found)}, which Meta's code lacks. Keep it in transformers' layout."
+        )
+    params["model"]["max_seqlen"] = processor.max_length
+    params["data"] = {
+        **params.get("data", {}),
+        **{theirs: processor.settings[ours] for ours, theirs in META_DATA_SETTINGS.items()},
+        "tokenizer_name": "plmchat",
+        "tokenizer_path": "tokenizer.model",
+    }
+    (folder / "params.json").write_text(json.dumps(params, indent=2) + "\n")
+    write_tokenizer_model(tokenizer.vocabulary, folder / "tokenizer.model")
+    torch.save(meta_weights(model), folder / "consolidated.pth")

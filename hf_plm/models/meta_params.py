@@ -1,0 +1,131 @@
+"""The `model` section of Meta's `params.json`, to and from transformers' config."""
+
+import copy
+from typing import Any
+
+from transformers import LlamaConfig, PerceptionLMConfig, TimmWrapperConfig
+
+from hf_plm.errors import UsageError
+
+TOWER = "vit_pe_lang_large_patch14_448"
+
+# Each entry is Meta's name, transformers' or timm's name, and the value when the key is absent.
+_REQUIRED = object()
+_TEXT = (
+    ("dim", "hidden_size", _REQUIRED),
+    ("n_layers", "num_hidden_layers", _REQUIRED),
+    ("n_heads", "num_attention_heads", _REQUIRED),
+    ("n_kv_heads", "num_key_value_heads", None),
+    ("head_dim", "head_dim", None),
+    ("vocab_size", "vocab_size", _REQUIRED),
+    ("norm_eps", "rms_norm_eps", 1e-5),
+    ("max_seqlen", "max_position_embeddings", 11520),
+    ("weight_tying", "tie_word_embeddings", False),
+)
+_ROPE = (
+    ("rope_theta", "rope_theta", 10000.0),
+    ("rope_scale_factor", "factor", 1),
+    ("low_freq_factor", "low_freq_factor", 1),
+    ("high_freq_factor", "high_freq_factor", 32),
+    ("old_context_len", "original_max_position_embeddings", 8192),
+)
+_VISION = (
+    ("width", "embed_dim", _REQUIRED),
+    ("layers", "depth", _REQUIRED),
+    ("heads", "num_heads", _REQUIRED),
+    ("mlp_ratio", "mlp_ratio", 4.0),
+    ("patch_size", "patch_size", 14),
+    ("ls_init_value", "init_values", None),
+    ("use_cls_token", "class_token", False),
+    ("use_abs_posemb", "use_abs_pos_emb", True),
+    ("use_ln_pre", "use_pre_transformer_norm", True),
+    ("use_ln_post", "use_post_transformer_norm", False),
+)
+_TOWER_DEFAULTS = {
+    "embed_dim": 1024,
+    "depth": 23,
+    "num_heads": 16,
+    "init_values": 0.1,
+    "class_token": True,
+    "img_size": 448,
+}
+
+_Table = tuple[tuple[str, str, Any], ...]
+
+
+def _translate(section: dict[str, Any], table: _Table) -> dict[str, Any]:
+    if missing := [name for name, _, default in table if default is _REQUIRED and section.get(name) is None]:
+        raise UsageError(f"params.json lacks {', '.join(missing)}. Use the file that was saved with the checkpoint.")
+    return {ours: default if section.get(name) is None else section[name] for name, ours, default in table}
+
+
+def _feed_forward_size(model: dict[str, Any]) -> int:
+    size = int((model.get("ffn_dim_multiplier") or 1) * (8 * model["dim"] // 3))
+    return size + -size % model.get("multiple_of", 256)
+
+
+def config_from_params(params: dict[str, Any]) -> PerceptionLMConfig:
+    model, vision = params["model"], params["model"]["vision_model"]
+    text = _translate(model, _TEXT)
+    if vision.get("use_rope2d") is False or model.get("sliding_window"):
+        raise UsageError("params.json turns use_rope2d off or sets sliding_window; transformers' PLM has neither.")
+    rope = _translate(model, _ROPE)
+    if rope["factor"] == 1:
+        rope = {"rope_type": "default", "rope_theta": float(rope["rope_theta"])}
+    else:
+        rope = {name: value if name.startswith("original") else float(value) for name, value in rope.items()}
+        rope["rope_type"] = "llama3"
+    tower = _translate(vision, _VISION)
+    size = vision.get("image_size", 448)
+    tower |= {"img_size": [size, size], "ref_feat_shape": [size // tower["patch_size"]] * 2, "global_pool": ""}
+    ranks = text["vocab_size"] - 256
+    stops = {"bos_token_id": ranks, "eos_token_id": [ranks + 1, ranks + 9]}
+    return PerceptionLMConfig(
+        text_config=LlamaConfig(**text, intermediate_size=_feed_forward_size(model), rope_parameters=rope, **stops),
+        vision_config=TimmWrapperConfig(architecture=TOWER, model_args=tower),
+        vision_use_cls_token=tower["class_token"],
+        projector_pooling_ratio=model.get("pooling_ratio", 1),
+        image_token_id=ranks + 2,
+        video_token_id=ranks + 3,
+        meta_params=params,  # for the way back: it holds settings that mean nothing to transformers
+    )
+
+
+def params_from_config(config: PerceptionLMConfig) -> dict[str, Any]:
+    text, vision = config.text_config, config.vision_config
+    rope = text.rope_parameters
+    architecture = getattr(vision, "architecture", vision.model_type)
+    if text.model_type != "llama" or architecture != TOWER or rope["rope_type"] not in ("default", "llama3"):
+        raise UsageError(
+            f"Meta's layout holds a Llama with plain or Llama 3 rotary embeddings and a {TOWER} tower, but this model "
+            f"joins {text.model_type} ({rope['rope_type']}) and {architecture}. Keep it in transformers' layout."
+        )
+    params = copy.deepcopy(
+        getattr(config, "meta_params", None) or {"model": {"vision_model": {"use_ln_post": False, "pool_type": "none"}}}
+    )
+    model = params["model"]
+    tower: dict[str, Any] = _TOWER_DEFAULTS | (vision.model_args or {})
+    text_values = text.to_dict() | {"tie_word_embeddings": config.tie_word_embeddings}
+    if text.head_dim * text.num_attention_heads == text.hidden_size:
+        del text_values["head_dim"]
+    for section, table, values in (
+        (model, _TEXT, text_values),
+        (model, _ROPE, rope),
+        (model["vision_model"], _VISION, tower),
+    ):
+        # Keys are written unless they were absent before and their absence means the same.
+        section |= {
+            name: values[ours]
+            for name, ours, default in table
+            if ours in values and (name in section or values[ours] != default or not hasattr(config, "meta_params"))
+        }
+    model["vision_model"].setdefault("patch_size", 14)
+    model["vision_model"].setdefault("mlp_ratio", 4.0)
+    model["vision_model"]["image_size"] = (
+        tower["img_size"] if isinstance(tower["img_size"], int) else tower["img_size"][0]
+    )
+    model["pooling_ratio"] = config.projector_pooling_ratio
+    if _feed_forward_size(model) != text.intermediate_size:
+        model["multiple_of"] = text.intermediate_size
+        model["ffn_dim_multiplier"] = (text.intermediate_size - 0.5) / (8 * text.hidden_size // 3)
+    return params

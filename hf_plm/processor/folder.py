@@ -1,0 +1,81 @@
+"""A processor's settings on disk: in transformers' files where they have a place, and the rest in one of ours."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hf_plm.errors import UsageError
+from hf_plm.hub import MetaCheckpoint, find_meta_checkpoint, read_json
+from hf_plm.tokenizer import PLMTokenizer
+
+FORMAT_VERSION = 1
+_OWN_FILE = "plm_processor.json"
+_OWN_SETTINGS = ("tiling", "max_frames", "max_length", "conversation_format", "overflow")
+META_DATA_SETTINGS = {
+    "tile_size": "image_res",
+    "max_tiles": "max_num_tiles",
+    "max_frames": "max_video_frames",
+    "tiling": "vision_input_type",
+    "conversation_format": "conversation_format",
+}
+"""Our name for each setting in the `data` section of Meta's `params.json`."""
+_IMAGE_SETTINGS = {
+    "tile_size": "tile_size",
+    "max_tiles": "max_num_tiles",
+    "tiling": "vision_input_type",
+    "image_mean": "image_mean",
+    "image_std": "image_std",
+}
+
+
+def write_settings(settings: dict[str, Any], tokenizer: PLMTokenizer, folder: Path) -> None:
+    from transformers import PerceptionLMImageProcessor, PerceptionLMProcessor, PerceptionLMVideoProcessor
+
+    image = {theirs: settings[ours] for ours, theirs in _IMAGE_SETTINGS.items()}
+    if settings["tiling"] == "fit":
+        image["vision_input_type"] = "thumb+tile"  # the nearest that transformers has
+    size = {"height": settings["tile_size"], "width": settings["tile_size"]}
+    stock = PerceptionLMProcessor(
+        image_processor=PerceptionLMImageProcessor(size=size, **image),
+        video_processor=PerceptionLMVideoProcessor(
+            size=size, image_mean=image["image_mean"], image_std=image["image_std"]
+        ),
+        tokenizer=tokenizer,
+        patch_size=settings["patch_size"],
+        pooling_ratio=settings["pooling_ratio"],
+        chat_template=tokenizer.chat_template,
+    )
+    stock.save_pretrained(folder)
+    own = {"format_version": FORMAT_VERSION, **{name: settings[name] for name in _OWN_SETTINGS}}
+    (folder / _OWN_FILE).write_text(json.dumps(own, indent=2) + "\n")
+
+
+def read_settings(source: str, **hub_options: Any) -> tuple[dict[str, Any], str]:
+    """The settings, and where the tokenizer is."""
+    stock = read_json(source, "processor_config.json", **hub_options)
+    if stock is None and (checkpoint := find_meta_checkpoint(source, **hub_options)):
+        return _meta_settings(checkpoint), str(checkpoint.find("tokenizer.model") or source)
+    if stock is None or "pooling_ratio" not in stock:
+        raise UsageError(
+            f"{source} holds no PLM processor (processor_config.json). Give a PLM checkpoint, or build one from a "
+            "language model and a vision tower with compose_model (--vision-model on the command line)."
+        )
+    image = stock.get("image_processor") or read_json(source, "preprocessor_config.json", **hub_options) or {}
+    own = read_json(source, _OWN_FILE, **hub_options) or {}
+    if own.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise UsageError(f"{source} was saved by a newer hf_plm. Upgrade hf_plm.")
+    settings = {ours: image.get(theirs) for ours, theirs in _IMAGE_SETTINGS.items()}
+    settings |= {name: stock.get(name) for name in ("patch_size", "pooling_ratio")} | own
+    return {name: value for name, value in settings.items() if value is not None}, source
+
+
+def _meta_settings(checkpoint: MetaCheckpoint) -> dict[str, Any]:
+    model, data = checkpoint.params["model"], checkpoint.params.get("data") or {}
+    settings = {ours: data.get(theirs) for ours, theirs in META_DATA_SETTINGS.items()}
+    settings |= {
+        "tile_size": settings["tile_size"] or model["vision_model"].get("image_size"),
+        "patch_size": model["vision_model"].get("patch_size"),
+        "pooling_ratio": model.get("pooling_ratio", 1),
+        "max_length": model.get("max_seqlen"),
+    }
+    return {name: value for name, value in settings.items() if value is not None}

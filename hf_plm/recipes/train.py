@@ -1,0 +1,116 @@
+"""`train`: from a config to a finished run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.tracking import get_available_trackers
+
+from hf_plm.config import CONVERSATION, TrainConfig
+from hf_plm.errors import UsageError
+from hf_plm.recipes.setting import Setting
+from hf_plm.training import output
+from hf_plm.training.checkpoint import RECORD, Progress, checkpoints
+from hf_plm.training.job import TrainResult
+from hf_plm.training.launch import is_launched, launch
+from hf_plm.training.logs import read_metrics
+from hf_plm.training.loop import Loop
+from hf_plm.training.ranks import first_rank_first, placement, start_accelerator, together
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: TrainConfig, *, model: Any = None, processor: Any = None) -> TrainResult:
+    """Run the training that the config describes.
+
+    A `model` and its `processor` (for other tasks, its image processor or tokenizer) may be given in place of
+    `config.model`; the model is then trained in place.
+    """
+    config.require("data", *["model"] * (model is None), *["output_dir"] * (not config.is_trial))
+    if (model is None) != (processor is None):
+        raise UsageError("Give both model and processor, or neither.")
+    folder = Path(config.output_dir).expanduser() if config.output_dir and not config.is_trial else None
+    if config.replication_factor > 1 and not is_launched():
+        launch("train", config, in_memory=model is not None)
+        return _finished(folder) if folder else TrainResult(None, config.training_steps or 0)
+    if missing_trackers := set(config.report_to or ()) - {str(name) for name in get_available_trackers()}:
+        raise UsageError(
+            f"report_to names {', '.join(sorted(missing_trackers))}, which is no installed tracker. "
+            "Install it with pip."
+        )
+
+    trackers = {"log_with": config.report_to, "project_dir": folder} if folder else {}
+    accelerator = start_accelerator("fp16" if config.auto_loss_scaling else config.precision, config.fsdp, **trackers)
+    with ExitStack() as stack, _naming_memory_settings(config):
+        if folder:
+            together(lambda: output.check_unused(folder, config), accelerator.is_main_process)
+        return _run(accelerator, config, folder, model, processor, stack)
+
+
+def _run(
+    accelerator: Accelerator, config: TrainConfig, folder: Path | None, model: Any, processor: Any, stack: ExitStack
+) -> TrainResult:
+    place = placement(accelerator, config, config.gradient_accumulation, config.seed)
+    identity = config.deciding_settings() | {"ranks × gradient_accumulation": place.slots}
+    checkpoint = _latest(folder) if folder and config.resume else None
+    progress = Progress.read(checkpoint) if checkpoint else Progress({})
+    if checkpoint:
+        progress.require_same(identity, checkpoint)  # The settings first: that takes no time.
+
+    recipe = import_module(f"hf_plm.recipes.{config.task.replace('-', '_')}")
+    setting = Setting(config, place, folder, accelerator.is_main_process, stack)
+    torch.manual_seed(config.seed)
+    job = first_rank_first(accelerator, lambda: recipe.build(setting, model, processor))
+    identity |= job.identity
+    if checkpoint:
+        progress.require_same(identity, checkpoint)
+        if checkpoint == folder:
+            accelerator.print(f"The run in {folder} is already finished.")
+            return _finished(checkpoint)
+    elif config.resume and accelerator.is_main_process:
+        logger.warning("%s holds no checkpoint, so the run starts from step 0.", folder)
+    progress.identity = identity
+
+    if folder:
+
+        def claim() -> None:
+            stack.enter_context(output.locked(folder))
+            output.begin(folder, config, resumed=checkpoint is not None)
+
+        together(claim, accelerator.is_main_process)
+        accelerator.init_trackers("logs", {name: str(value) for name, value in config.as_dict().items()})
+        for tracker in accelerator.trackers:
+            stack.callback(tracker.finish)
+    stack.callback(accelerator.free_memory)
+    return Loop(accelerator, config, job, place, progress, checkpoint, folder).run()
+
+
+def _latest(folder: Path) -> Path | None:
+    """The folder itself, if its run is finished; otherwise its latest checkpoint."""
+    return folder if (folder / RECORD).exists() else next(reversed(checkpoints(folder).values()), None)
+
+
+def _finished(folder: Path) -> TrainResult:
+    metrics = {name: value for record in read_metrics(folder) for name, value in record.items()}
+    return TrainResult(folder, Progress.read(folder).step, metrics)
+
+
+@contextmanager
+def _naming_memory_settings(config: TrainConfig) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        batch = "micro_batch_size" if config.micro_batch_size and not config.max_tokens else "max_tokens"
+        advice = [f"lower {batch} and raise gradient_accumulation to match"]
+        advice += ["set activation_checkpointing"] * (not config.activation_checkpointing)
+        advice += ["lower max_length, max_tiles or max_frames", "set lora_rank or fsdp"] * (config.task == CONVERSATION)
+        raise UsageError(
+            f"The run is out of memory: {'; or '.join(advice)}. Try a setting with --data random. ({str(error)[:200]})"
+        ) from None

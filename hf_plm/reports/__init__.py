@@ -1,0 +1,1 @@
+"""Showing users their data: `check` and `inspect`."""

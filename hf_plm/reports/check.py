@@ -1,0 +1,151 @@
+"""Everything that is wrong with some data, and what training on it would cost, from one pass that decodes all media."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hf_plm.conversation import IGNORE_INDEX, Conversation, conversations_in
+from hf_plm.data.prepare import map_rows
+from hf_plm.data.read import Rows
+from hf_plm.data.rejects import Summary, nothing_usable, parse_reject, reject_line
+from hf_plm.data.samplers import TokenBudgetSampler
+from hf_plm.errors import DataError, quoted
+from hf_plm.processor import PLMProcessor
+from hf_plm.processor.processor import SHRUNK, Example
+from hf_plm.processor.visuals import Visual, stored_visuals
+from hf_plm.reports.histogram import histogram
+from hf_plm.tokenizer.layout import TOO_LONG
+
+_COUNTS = ("whole_length", "length", "image_tokens", "labelled_tokens", "prefix", "prefix_length", "fits_shrunk")
+_SCHEMA = pa.schema(
+    {
+        "error": pa.string(),
+        "warnings": pa.list_(pa.string()),
+        "shortened": pa.string(),
+        **dict.fromkeys(_COUNTS, pa.int64()),
+    }
+)
+_ROWS_PER_BATCH = 32
+
+
+def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str, Any]:
+    """The report, in JSON's types."""
+    table = _SCHEMA.empty_table()
+    if len(rows.dataset):
+        options = {"fn_kwargs": {"processor": processor}, "load_from_cache_file": False, "keep_in_memory": True}
+        table = map_rows(
+            rows.dataset, _examine, _SCHEMA, num_proc, batch_size=_ROWS_PER_BATCH, desc="Checking", **options
+        ).data.table
+    errors = list(chain(rows.errors(), map(parse_reject, table["error"].drop_null().to_pylist())))
+    usable = table.filter(table["error"].is_null())
+    reasons = Counter(usable["shortened"].to_pylist())
+    summary = Summary(reasons.pop("", 0), reasons, Counter(error.cause for error in errors))
+
+    whole = table["whole_length"].drop_null().to_numpy()
+    over = whole[whole > processor.max_length]
+    lengths, image, labelled = (usable[name].to_numpy() for name in ("length", "image_tokens", "labelled_tokens"))
+    total = int(lengths.sum())
+    return {
+        "data": rows.name,
+        "settings": processor.settings,
+        "rows": summary.counts(),
+        "shortened": dict(reasons),
+        "shapes": dict(rows.shapes),
+        "errors": by_cause(errors if summary.read else [nothing_usable(rows.name, ())]),
+        "warnings": by_cause(map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())),
+        "lengths": histogram(whole),
+        "tokens": {
+            "total": total,
+            "image": int(image.sum()),
+            "prompt": total - int(image.sum() + labelled.sum()),
+            "labelled": int(labelled.sum()),
+        },
+        "length_limit": {
+            "max_length": processor.max_length,
+            "rows_over": len(over),
+            "rows_lost": summary.skipped[TOO_LONG],
+            "rows_shortened": reasons[TOO_LONG] + reasons[SHRUNK],
+            "max_length_to_keep_all": int(whole.max(initial=0)),
+            "rows_that_shrinking_keeps": pc.sum(table["fits_shrunk"], min_count=0).as_py(),
+        },
+        "share_prefix": {
+            "tokens": (shared := _tokens_when_shared(usable, processor.max_length)),
+            "saving": 1 - shared / total if total else 0,
+        },
+    }
+
+
+def by_cause(errors: Iterable[DataError]) -> dict[str, list[dict[str, str]]]:
+    groups: dict[str, list[dict[str, str]]] = {}
+    for error in errors:
+        groups.setdefault(error.cause, []).append(
+            {"origin": error.origin, "problem": error.problem, "remedy": error.remedy}
+        )
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def _tokens_when_shared(usable: pa.Table, max_tokens: int) -> int:
+    """The tokens that an epoch computes with `share_prefix`, at the default budget."""
+    lengths, prefixes, prefix_lengths = (usable[name].to_numpy() for name in ("length", "prefix", "prefix_length"))
+    return TokenBudgetSampler(lengths, max_tokens, prefixes=prefixes, prefix_lengths=prefix_lengths).tokens_computed()
+
+
+def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
+    conversations = list(conversations_in(table.to_pydict()))
+    unlimited = replace(processor, max_length=sys.maxsize)
+    decoded: set[Visual] = set()
+    records = []
+    for conversation, whole in zip(conversations, unlimited.encode_each(conversations), strict=True):
+        record: dict[str, Any] = {
+            "warnings": [reject_line(warning.at(conversation.origin)) for warning in _warnings(conversation)]
+        }
+        try:
+            example = _raised(whole)
+            record["whole_length"] = example["length"]
+            for visual in stored_visuals(example["pixel_values"]):
+                if visual not in decoded:
+                    for _ in visual.pictures():
+                        pass
+                    decoded.add(visual)
+            if example["length"] > processor.max_length:
+                (shrunk,) = replace(processor, overflow="shrink").encode_each([conversation])
+                record["fits_shrunk"] = int(not isinstance(shrunk, DataError) and shrunk["shortened"] != TOO_LONG)
+                example = _raised(*processor.encode_each([conversation]))
+            record |= {name: example[name] for name in ("length", "shortened")}
+            record |= {name: example["pixel_values"][name] for name in ("prefix", "prefix_length")}
+            record["image_tokens"] = example["tiles"] * processor.tokens_per_tile
+            record["labelled_tokens"] = int(np.not_equal(example["labels"][1:], IGNORE_INDEX).sum())
+        except DataError as error:
+            record["error"] = reject_line(error.at(conversation.origin))
+        records.append(record)
+    return pa.Table.from_pylist(records, _SCHEMA)
+
+
+def _raised(result: Example | DataError) -> Example:
+    if isinstance(result, DataError):
+        raise result
+    return result
+
+
+def _warnings(conversation: Conversation) -> Iterator[DataError]:
+    """What trains, but is probably not what was meant."""
+    tagged = [
+        text for role, text, _ in conversation.messages if role == "user" and ("<image>" in text or "<video>" in text)
+    ]
+    if tagged and not conversation.media:
+        remedy = "The tag stays text. If the row has media under another key, map it with --columns."
+        yield DataError(
+            f"{quoted(tagged[0])} has a media tag, but the row has no media", remedy, cause="tag without media"
+        )
+    elif len(tagged) > 1 and len(conversation.media) == 1:
+        remedy = "The later tag stays text; remove it."
+        yield DataError(f"{quoted(tagged[1])} tags the row's only picture or video again", remedy, cause="repeated tag")
+    if any(role == "assistant" and not text.strip() for role, text, _ in conversation.messages):
+        yield DataError("an answer is empty", "The model would learn to say nothing.", cause="empty answer")

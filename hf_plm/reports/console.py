@@ -1,0 +1,106 @@
+"""Reports on a terminal. Users' text is never read as markup, and its control characters are shown escaped."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from hf_plm.reports.rows import RowView
+from hf_plm.terminal import inert
+
+_EXAMPLES_PER_CAUSE = 3
+_BAR_WIDTH = 40
+_STYLES = {
+    ("text", False): "",
+    ("control", False): "dim",
+    ("media", False): "bold magenta",
+    ("text", True): "bold green",
+    ("control", True): "green",
+}
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.console = Console(soft_wrap=True, highlight=False)
+
+    def __call__(self, text: str = "", style: str = "") -> None:
+        self.console.print(Text(inert(text), style))
+
+
+def print_check(report: dict[str, Any]) -> None:
+    say = _Printer()
+    say(str(report["data"]), "bold")
+    if rows := report.get("rows"):
+        say(
+            f"{rows['read']:,} rows read: {rows['kept']:,} whole, "
+            f"{rows['shortened']:,} shortened{_listed(report['shortened'])}, {rows['skipped']:,} unusable"
+        )
+        say(f"Shapes{_listed(report['shapes'], ': {}')}" if report["shapes"] else "")
+    if report.get("lengths"):
+        _print_lengths(say, report)
+    for title, style in (("warnings", "yellow"), ("errors", "red")):
+        for cause, problems in report.get(title, {}).items():
+            say(f"\n{title[:-1].capitalize()}: {cause} ({len(problems):,})", f"bold {style}")
+            for problem in problems[:_EXAMPLES_PER_CAUSE]:
+                say(f"  {problem['origin']}: {problem['problem']}")
+            if len(problems) > _EXAMPLES_PER_CAUSE:
+                say(f"  … and {len(problems) - _EXAMPLES_PER_CAUSE:,} more; --json lists them all", "dim")
+            say(f"  {problems[0]['remedy']}", style)
+    if not report["errors"]:
+        say("\nNo errors.", "bold green")
+
+
+def _listed(counts: dict[str, int], frame: str = " ({})") -> str:
+    return frame.format(", ".join(f"{name}: {count:,}" for name, count in counts.items())) if counts else ""
+
+
+def _print_lengths(say: _Printer, report: dict[str, Any]) -> None:
+    limit, tokens = report["length_limit"], report["tokens"]
+    say("\nTokens in a row, before any cut", "bold")
+    most = max(item["rows"] for item in report["lengths"])
+    for item in report["lengths"]:
+        bar = "█" * -(-_BAR_WIDTH * item["rows"] // most)
+        say(
+            f"  {item['low']:>6,} – {item['high']:<6,} {item['rows']:>7,} {bar}",
+            "red" if item["low"] > limit["max_length"] else "",
+        )
+    if tokens["total"]:
+        shares = ", ".join(f"{tokens[name] / tokens['total']:.1%} {name}" for name in ("image", "prompt", "labelled"))
+        say(f"\n{tokens['total']:,} tokens an epoch: {shares}")
+        say(f"--share-prefix would save {report['share_prefix']['saving']:.0%} of them.")
+    if not limit["rows_over"]:
+        say(f"No row is over max_length {limit['max_length']}.")
+        return
+    say(
+        f"{limit['rows_over']:,} rows are over max_length {limit['max_length']}: "
+        f"{limit['rows_shortened']:,} would be shortened "
+        f"and {limit['rows_lost']:,} lost. --max-length {limit['max_length_to_keep_all']} keeps them whole.",
+        "yellow",
+    )
+    if limit["rows_that_shrinking_keeps"] and report["settings"]["overflow"] != "shrink":
+        say(
+            f"--overflow shrink keeps all the text of {limit['rows_that_shrinking_keeps']:,}, "
+            "with fewer tiles or frames.",
+            "yellow",
+        )
+
+
+def print_rows(views: Iterable[RowView]) -> None:
+    say = _Printer()
+    # With no colours, as in a pipe, brackets mark the loss.
+    marks = ("", "") if say.console.color_system and not say.console.no_color else ("⟦", "⟧")
+    say.console.print(
+        Text.assemble("Tokens with loss are ", (f"{marks[0]}like this{marks[1]}", _STYLES["text", True]), ".")
+    )
+    for view in views:
+        say(f"\n{view.conversation.origin}" + (f" ({view.facts})" if view.facts else ""), "bold underline")
+        if view.error:
+            say(f"{view.error.problem}. {view.error.remedy}", "red")
+            continue
+        line, in_loss = Text(), False
+        for run in view.runs:
+            line.append(marks[in_loss] if run.labelled != in_loss else "")
+            line.append(f"[{run.text}]" if run.kind == "media" else inert(run.text), _STYLES[run.kind, run.labelled])
+            in_loss = run.labelled
+        say.console.print(line + (marks[1] if in_loss else ""))

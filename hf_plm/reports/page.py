@@ -1,0 +1,62 @@
+"""`inspect` as one self-contained HTML page."""
+
+import base64
+import io
+import json
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from hf_plm.errors import DataError
+from hf_plm.processor.visuals import Visual
+from hf_plm.reports.rows import RowView, describe_cut
+from hf_plm.terminal import inert
+
+_PICTURE_SIDE, _FRAME_SIDE = 720, 240
+
+
+def render_page(views: list[RowView], **facts: Any) -> str:
+    """`facts` are the template's other names: title, summary, settings, bins and errors."""
+    rows = []
+    for view in views:
+        try:
+            figures = [_figure(visual, view, boxed=index == 0) for index, visual in enumerate(view.visuals)]
+        except DataError as error:
+            view.error, figures = error, []
+        rows.append({"view": view, "figures": figures})
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: inert(value) if isinstance(value, str) else value,
+    )
+    return environment.from_string(files("hf_plm.reports").joinpath("page.html").read_text("utf-8")).render(
+        rows=rows, **facts
+    )
+
+
+def _figure(visual: Visual, view: RowView, boxed: bool) -> dict[str, Any]:
+    pictures, size = [], (1, 1)
+    for picture in visual.pictures():
+        size = picture.size
+        pictures.append(_data_url(picture, _FRAME_SIDE if visual.frames else _PICTURE_SIDE))
+    regions = json.loads(view.conversation.regions or "{}") if boxed else {}
+    scale = (regions.get("width", size[0]), regions.get("height", size[1])) * 2
+    return {
+        "pictures": list(zip(pictures, visual.frames or [None], strict=True)),
+        "grid": visual.grid,
+        "boxes": [
+            [100 * value / side for value, side in zip(box, scale, strict=True)] for box in regions.get("bbox", [])
+        ],
+        "caption": f"{PurePath(visual.media.path).name or 'embedded'} · {size[0]}×{size[1]} · {describe_cut(visual)}",
+        "is_video": bool(visual.frames),
+    }
+
+
+def _data_url(picture: Image.Image, side: int) -> str:
+    picture.thumbnail((side, side))
+    stream = io.BytesIO()
+    picture.save(stream, "JPEG", quality=82)
+    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -1,0 +1,60 @@
+"""A row as the model will see it, ready to be shown."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from hf_plm.conversation import IGNORE_INDEX, Conversation
+from hf_plm.errors import DataError
+from hf_plm.processor import PLMProcessor
+from hf_plm.processor.visuals import Visual, stored_visuals
+
+
+class Run(NamedTuple):
+    text: str
+    kind: str  # text, control or media
+    labelled: bool
+
+
+@dataclass
+class RowView:
+    conversation: Conversation
+    facts: str = ""
+    runs: list[Run] = field(default_factory=list)
+    visuals: list[Visual] = field(default_factory=list)
+    error: DataError | None = None
+
+
+def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
+    (example,) = processor.encode_each([conversation])
+    if isinstance(example, DataError):
+        return RowView(conversation, error=example)
+    tokenizer = processor.tokenizer
+    control = set(tokenizer.all_special_ids)
+    visuals = stored_visuals(example["pixel_values"])
+    waiting = iter(visuals)
+
+    def style(token: tuple[int, int]) -> tuple[str, bool]:
+        kind = "media" if token[0] == tokenizer.image_token_id else "control" if token[0] in control else "text"
+        return kind, token[1] != IGNORE_INDEX
+
+    runs = []
+    for (kind, labelled), tokens in groupby(zip(example["input_ids"], example["labels"], strict=True), style):
+        ids = [index for index, _ in tokens]
+        texts = [_describe(next(waiting), processor) for _ in ids] if kind == "media" else [tokenizer.decode(ids)]
+        runs += [Run(text, kind, labelled) for text in texts]
+    labelled_tokens = sum(label != IGNORE_INDEX for label in example["labels"])
+    facts = f"{example['length']:,} tokens, {labelled_tokens:,} with loss"
+    return RowView(
+        conversation, facts + (f"; shortened: {example['shortened']}" if example["shortened"] else ""), runs, visuals
+    )
+
+
+def describe_cut(visual: Visual) -> str:
+    if visual.frames:
+        return f"{len(visual.frames)} frames"
+    return f"thumbnail + {visual.grid[0]}×{visual.grid[1]} tiles" if visual.grid else "1 tile"
+
+
+def _describe(visual: Visual, processor: PLMProcessor) -> str:
+    return f"{visual.media.kind}: {describe_cut(visual)}, {visual.tiles * processor.tokens_per_tile:,} tokens"

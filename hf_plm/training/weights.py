@@ -1,0 +1,50 @@
+"""A model under training, to a folder and back. Checkpoints and the final output are both ordinary model folders."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from hf_plm.models.load import load_whole
+
+Weights = dict[str, torch.Tensor]
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def gather_weights(accelerator: Accelerator, objective: nn.Module) -> Weights:
+    """The whole weights of an `Objective`'s model, on the first rank. Under FSDP, every rank must call this."""
+    weights = (
+        accelerator.get_state_dict(objective)
+        if accelerator.is_fsdp2
+        else accelerator.unwrap_model(objective).state_dict()
+    )
+    return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+
+
+def save_weights(model: Any, weights: Weights, folder: Path) -> None:
+    """Write the model, or its adapter alone."""
+    if has_adapter(model):
+        model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
+        return
+    weights = {
+        name: tensor.to("cpu", torch.float32) if tensor.dtype == torch.bfloat16 else tensor
+        for name, tensor in weights.items()
+    }
+    # Gathering from shards gives tied weights a copy each.
+    for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
+        weights[copy] = weights[original]
+    model.save_pretrained(folder, state_dict=weights, max_shard_size="4GB")
+
+
+def load_weights(model: Any, folder: Path) -> None:
+    if has_adapter(model):
+        from peft import load_peft_weights, set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
+    else:
+        model.load_state_dict(load_whole(type(model), str(folder), dtype=torch.float32).state_dict())

@@ -1,0 +1,238 @@
+"""Every container, and every way in which a text file gets saved."""
+
+import gzip
+import io
+import json
+import tarfile
+import threading
+import tracemalloc
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import datasets
+import pytest
+from datasets import Dataset, DatasetDict
+from helpers import turns, write_jsonl, write_video
+
+from hf_plm import DataError, prepare_dataset, read_conversations
+from hf_plm.data.reading import json_rows
+
+PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'question,answer\nCafé?,1.50\n"Say ""hi"", then;\nstop",true\nc,007\nd,NA\ne,2020-01-01\n'
+
+
+def pairs(source, **options):
+    return [tuple(message["content"] for message in row["messages"]) for row in read_conversations(source, **options)]
+
+
+def separated(delimiter):
+    return CSV.replace(",", delimiter).replace(f"{delimiter} then", ", then")
+
+
+def written(tmp_path, content, name="data.txt"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        JSONL,
+        JSONL.replace("\n", "\r\n\r\n"),
+        JSONL.rstrip(),
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2, ensure_ascii=False),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        "[\n" + JSONL.replace("\n", ",\n") + "]\n",
+        CSV,
+        separated(";"),
+        separated("\t"),
+        "sep=;\n" + separated(";"),
+        "Questions, by hand\n\n"
+        + CSV.replace("question,answer", "Question, Answer ".replace(", ", ",")).replace("c,007", ",\n\nc,007"),
+        CSV.replace("question,answer", " question , answer ,").replace("d,NA", "question,answer\nd,NA,"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252", "gzip"])
+def test_text_files_however_they_are_saved(tmp_path, text, encoding):
+    content = gzip.compress(text.encode()) if encoding == "gzip" else text.encode(encoding)
+    assert pairs(written(tmp_path, content)) == PAIRS
+
+
+def test_an_array_is_read_across_any_buffer_edge(tmp_path, monkeypatch):
+    text = json.dumps([*ROWS, {"question": "\U0001f600 \\", "answer": 1.25, "extra": [None, True]}], indent=1)
+    for size in range(40, 90):
+        monkeypatch.setattr(json_rows, "_CHUNK", size)
+        assert pairs(written(tmp_path, text, f"{size}.json")) == [*PAIRS, ("\U0001f600 \\", "1.25")]
+
+
+def test_json_numbers_stay_as_written_and_types_may_vary(tmp_path, media):
+    lines = [
+        '{"id": "a", "image": "coffee.jpg", "question": "q", "answer": 6}',
+        '{"id": 7, "image": ["coffee.jpg"], "question": "q", "answer": 1.50}',
+    ]
+    lines += ['{"image": null, "question": "q", "answer": 1E3}', '{"question": "q\\ud800", "answer": false}']
+    assert pairs(written(tmp_path, "\n".join(lines))) == [("q", "6"), ("q", "1.50"), ("q", "1E3"), ("q\ufffd", "false")]
+
+
+def test_tables_and_datasets(tmp_path):
+    dataset = Dataset.from_list(ROWS)
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    DatasetDict(train=dataset.select([0]), test=dataset).save_to_disk(tmp_path / "splits")
+    for index, row in enumerate(ROWS):
+        write_jsonl(tmp_path / f"part-{index}.jsonl", [row])
+    for source in (
+        dataset,
+        dataset.to_iterable_dataset(2),
+        tmp_path / "rows.parquet",
+        tmp_path / "saved",
+        tmp_path / "part-*.jsonl",
+        ROWS,
+    ):
+        assert pairs(source) == PAIRS
+    assert pairs(tmp_path / "splits") == PAIRS[:1]
+    assert pairs(tmp_path / "splits", split="test") == PAIRS
+    read_conversations(dataset).save_to_disk(tmp_path / "ours")
+    assert pairs(tmp_path / "ours") == PAIRS
+
+
+def test_image_and_class_features(tmp_path, media, processor):
+    features = datasets.Features(
+        images=datasets.List(datasets.Image()),
+        question=datasets.Value("string"),
+        answer=datasets.ClassLabel(names=["cat", "cup"]),
+    )
+    dataset = Dataset.from_list(
+        [{"images": [(media / "coffee.jpg").read_bytes()], "question": "q", "answer": 1}], features
+    )
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    for source in (dataset, tmp_path / "rows.parquet", dataset.to_iterable_dataset()):
+        assert pairs(source) == [("q", "cup")]
+        assert prepare_dataset(source, processor)["tiles"] == [5]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.csv", "file_name,text\na.jpg,A mug.\n"),
+        ("metadata.jsonl", '{"file_name": "a.jpg", "text": "A mug."}'),
+    ],
+)
+def test_an_image_folder_gives_its_training_split(tmp_path, media, processor, name, text):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        written(tmp_path / split, text, name)
+    written(tmp_path / "train", (media / "coffee.jpg").read_bytes(), "a.jpg")
+    assert (
+        prepare_dataset(tmp_path, processor)["tiles"] == prepare_dataset(tmp_path / "train", processor)["tiles"] == [5]
+    )
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_webdataset(tmp_path, media, processor, mode):
+    picture = (media / "coffee.jpg").read_bytes()
+    members = {
+        "s/0.jpg": picture,
+        "s/0.txt": b"A mug.\n",
+        "s/1.json": json.dumps({"image": "x/1.jpg", "conversations": turns("q", "a")}).encode(),
+        "s/1.jpg": picture,
+    }
+    members |= {"s/2.mp4": (media / "a.mp4").read_bytes(), "s/2.json": b'{"caption": 1.50}'}
+    with tarfile.open(tmp_path / "shard.tar", mode) as archive:
+        for name, content in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    assert pairs(tmp_path / "*.tar") == [("", "A mug."), ("q", "a"), ("", "1.50")]
+    assert prepare_dataset(tmp_path / "shard.tar", processor)["tiles"] == [5, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (JSONL + '\n{"question": "q", "answer": \n' + JSONL, r"row 6 \(line 7\): the JSON is broken.*Mend"),
+        ('{"question": "q", "answer\n' + JSONL, "row 1: the JSON is broken"),
+        (json.dumps(ROWS, indent=1).replace('"007"', "oops"), r"row 3 \(line 12\): the JSON is broken.*oops"),
+        (json.dumps(ROWS)[:-1], "ends before its array is closed"),
+        ("[" * 100_000, "nested past the limit of 100"),
+        ('{"question": ' + "[" * 150 + "]" * 150 + "}", "nested past the limit of 100"),
+        (CSV + "one, two,three\n", r"row 6 \(line 8\): the row has 3 cells under 2 columns"),
+        (CSV + 'f,"open\ng,h\n', "row 6.*a quote is out of place"),
+        (CSV + "f,\n", "row 6.*answer is null or missing"),
+        ("question,answer,Answer\na,b,c\n", "two columns named 'answer'"),
+        ("foo,bar\n1,2\n", "no header with known columns.*'foo,bar'"),
+        ("question,answer\nПривет,мир\n".encode("cp1251"), "not text in UTF-8, UTF-16 or Windows-1252"),
+        (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}', "row 6: the byte 0xe9"),
+        (gzip.compress(JSONL.encode() * 50)[:-30], "the file cannot be read"),
+        (b"PK\x03\x04", "spreadsheet"),
+        ("", "the data is empty"),
+        (" [ ] ", "the data is empty"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_broken_file_names_the_place_and_the_cause(tmp_path, content, message):
+    with pytest.raises(DataError, match=f"data.txt.*{message}"):
+        read_conversations(written(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    "frame", ['{"question": "q", "answer": "%s"}\n', '[{"question": "q", "answer": "%s"}]', "question,answer\nq,%s\n"]
+)
+def test_a_row_over_the_size_limit(tmp_path, frame):
+    with pytest.raises(DataError, match=r"row 1.*limit of 67,108,864 characters"):
+        read_conversations(written(tmp_path, frame % ("x" * (2**26 + 1))))
+
+
+def test_a_missing_source():
+    with pytest.raises(DataError, match=r"no/such/file\.jsonl: there is no such file"):
+        read_conversations("no/such/file.jsonl")
+
+
+def test_memory_does_not_grow_with_the_rows_of_an_array(tmp_path):
+    peaks = []
+    for count in (5000, 20_000):
+        path = written(tmp_path, json.dumps([{"question": "q" * 500, "answer": "a"}] * count), f"{count}.json")
+        tracemalloc.start()
+        assert len(read_conversations(path)) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.3 * peaks[0]
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves `tmp_path` on loopback, and lists what was asked for."""
+    requests = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            requests.append(self.path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as httpd:
+        threading.Thread(target=httpd.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", requests
+        httpd.shutdown()
+
+
+def test_nothing_remote_is_touched_without_opting_in(tmp_path, media, processor, server):
+    address, requests = server
+    written(tmp_path, (media / "coffee.jpg").read_bytes(), "a.jpg")
+    write_video(tmp_path / "part.ts", 30)
+    playlist = written(
+        tmp_path, f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{address}/part.ts\n#EXT-X-ENDLIST\n", "list.mp4"
+    )
+    rows = [
+        {"image": f"{address}/a.jpg", "text": "t"},
+        {"video": playlist, "text": "t"},
+        {"video": f"{address}/list.mp4", "text": "t"},
+    ]
+    for row in rows:
+        with pytest.raises(DataError, match=r"row 1.*allow_urls"):
+            prepare_dataset([row], processor)
+    assert requests == []
+    assert prepare_dataset(read_conversations(rows, allow_urls=True), processor)["tiles"] == [5, 5, 4]
+    with pytest.raises(DataError, match=r"gone\.jpg.*404"):
+        read_conversations([{"image": f"{address}/gone.jpg", "text": "t"}], allow_urls=True)
