@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 # Set before anything imports torch or datasets, and inherited by every process that a test starts.
@@ -7,10 +8,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
-from helpers import LLAMA3_VOCABULARY, SMOLLM2, Printed, photo, turns, write_jsonl, write_video
+from helpers import BYTE_VOCABULARY, LLAMA3_VOCABULARY, SMOLLM2, Printed, photo, turns, write_jsonl, write_video
 from hypothesis import HealthCheck, settings
 
-from hf_plm import PLMProcessor, PLMTokenizer, load_model, prepare_dataset
+from hf_plm import PLMProcessor, PLMTokenizer, TrainConfig, load_model, prepare_dataset
 from hf_plm.cli import main
 from hf_plm.testing import tiny_model
 
@@ -106,3 +107,39 @@ def cli(capsys):
         return Printed(printed.out, printed.err)
 
     return run
+
+
+@pytest.fixture
+def config(plm_folder, data_file, tmp_path):
+    """Makes the config of a short run of the tiny PLM, in a folder of `tmp_path`."""
+
+    def make(name="run", **settings):
+        defaults = {
+            "model": plm_folder,
+            "data": data_file,
+            "learning_rate": 1e-3,
+            "num_workers": 0,
+            "precision": "fp32",
+        }
+        return TrainConfig(output_dir=tmp_path / name, **defaults | settings)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def parts(tmp_path_factory):
+    """A tiny Llama, a tiny ViT classifier and a tiny timm tower, each in its own folder."""
+    from transformers import LlamaConfig, LlamaForCausalLM, ViTConfig, ViTForImageClassification
+
+    folder = tmp_path_factory.mktemp("parts")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=512, max_position_embeddings=16384, **sizes)).save_pretrained(
+        folder / "llama"
+    )
+    shutil.copy(BYTE_VOCABULARY, folder / "llama")
+    ViTForImageClassification(ViTConfig(image_size=32, patch_size=8, num_labels=10, **sizes)).save_pretrained(
+        folder / "vit"
+    )
+    tiny_model()[0].model.vision_tower.save_pretrained(folder / "timm")
+    return folder

@@ -233,6 +233,6 @@ def test_nothing_remote_is_touched_without_opting_in(tmp_path, media, processor,
         with pytest.raises(DataError, match=r"row 1.*allow_urls"):
             prepare_dataset([row], processor)
     assert requests == []
-    assert prepare_dataset(read_conversations(rows, allow_urls=True), processor)["tiles"] == [5, 5, 4]
+    assert prepare_dataset(read_conversations(rows, allow_urls=True), processor)["tiles"] == [5, 4, 4]
     with pytest.raises(DataError, match=r"gone\.jpg.*404"):
         read_conversations([{"image": f"{address}/gone.jpg", "text": "t"}], allow_urls=True)

@@ -93,7 +93,7 @@ def test_the_cache_is_used_until_anything_changes(tmp_path, processor):
     assert prepared(replace(processor, tokenizer=PLMTokenizer(BYTE_VOCABULARY))) == first
     assert prepared(replace(processor, max_tiles=1))[1]["tiles"] == 2
     larger = PLMTokenizer(BYTE_VOCABULARY)
-    larger.add_tokens(["q"])
+    larger.add_tokens(["You"])
     assert prepared(replace(processor, tokenizer=larger))[1]["input_ids"] != first[1]["input_ids"]
     Image.new("RGB", (400, 100)).save(tmp_path / "a.png")
     assert prepared()[1]["pixel_values"] != first[1]["pixel_values"]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import REFERENCE, frame_number, read_jsonl, turns, write_video
+from torch.utils.data import DataLoader
 
 from hf_plm import DataError, PLMCollator, prepare_dataset
 from hf_plm.conversation import Media
@@ -129,3 +130,10 @@ def test_two_clips_with_one_prompt_give_different_logits(model, processor, media
     batch = PLMCollator(processor)(list(prepare_dataset(rows, processor)))
     assert torch.equal(*batch["input_ids"])
     assert not torch.allclose(*model(**batch).logits[:, -1], atol=1e-4)
+
+
+def test_a_forked_worker_decodes_after_its_parent_has(processor, examples):
+    collator, rows = PLMCollator(processor), examples.select([4])
+    expected = collator(list(rows))
+    (batch,) = DataLoader(rows, collate_fn=collator, num_workers=1, timeout=60)
+    torch.testing.assert_close(batch, expected)

@@ -69,8 +69,7 @@ class PLMCollator:
     ) -> Microbatch:
         """The lean form for our own loss: uint8 pixels, and each labelled token's row and predicting position.
 
-        With `always_tiles`, a batch without media gets a blank tile that carries no loss: ranks wait for each other's
-        gradients, so on each of them the tower must run.
+        With `always_tiles`, a batch without media gets a blank tile that carries no loss, so that the tower runs.
         """
         groups, tiles, errors = self._load(examples, share_prefix)
         origins = tuple(sample.origin for group in groups for sample in group.samples)

@@ -2,6 +2,8 @@
 
 Frame `i` is the frame on screen `i / fps` seconds after the first; with a constant rate, that is the i-th frame. The
 length comes from the last timestamp in the file, because headers often lack a frame count or give a wrong one.
+
+FFmpeg gets one thread throughout: loader workers are forked, and a forked process waits for ever on its parent's pool.
 """
 
 import io
@@ -11,13 +13,14 @@ from contextlib import closing, contextmanager
 from itertools import chain
 
 import av
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from hf_plm.conversation import Media
 from hf_plm.errors import DataError
 from hf_plm.media.files import open_media, unreadable
 from hf_plm.media.regions import draw_box
-from hf_plm.media.remote import playlist_format, needs_opt_in
+from hf_plm.media.remote import needs_opt_in, playlist_format
 
 # FFmpeg also knows formats that open other files and addresses.
 _OPTIONS = {
@@ -75,6 +78,7 @@ class Video:
             self.close()
             raise self._no_frames()
         self._stream = streams[0]
+        self._stream.codec_context.thread_count = 1
 
     def _no_frames(self) -> DataError:
         return DataError(f"the {self._media.name} has no frames", "Replace it, or remove the row.", cause="empty video")
@@ -98,6 +102,7 @@ class Video:
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """These frames, in ascending order: upright, with their boxes drawn."""
         boxes = json.loads(self._media.bbox_map or "{}")
+        converter = VideoReformatter()
         playing: Iterator[_Timed] = iter(())
         shown = upcoming = None
         for index in indices:
@@ -108,7 +113,7 @@ class Video:
                 shown, upcoming = next(playing), next(playing, None)
             while upcoming and upcoming[0] <= moment:
                 shown, upcoming = upcoming, next(playing, None)
-            image = Image.fromarray(shown[1].to_ndarray(format="rgb24"))
+            image = Image.fromarray(converter.reformat(shown[1], format="rgb24", threads=1).to_ndarray())
             if self._rotation:
                 image = image.rotate(self._rotation, expand=True)
             if corners := boxes.get(str(index)):

@@ -35,9 +35,9 @@ from hf_plm.training.loss import Sums
 from hf_plm.training.plm import (
     freeze_unused,
     labelled_loss,
+    needs_tiles_always,
     part_of,
     plain_model,
-    trains_on_pixels,
     with_normalized_pixels,
 )
 
@@ -70,7 +70,7 @@ def build(setting: Setting, model: Any, processor: PLMProcessor | None) -> Job:
     freeze_unused(model)
     trainable = _with_lora(setting, model, processor) if config.lora_rank else model
     collate = collate_for(
-        config, processor, always_tiles=setting.place.ranks > 1 and (config.fsdp or trains_on_pixels(trainable))
+        config, processor, always_tiles=setting.is_sharded or needs_tiles_always(trainable, setting.place.ranks)
     )
     planner = partial(sampler_for, config, processor)
 

@@ -29,8 +29,12 @@ class Setting:
     config: TrainConfig
     place: Placement
     folder: Path | None
-    is_first_rank: bool
+    is_sharded: bool
     stack: ExitStack  # closed when the run ends
+
+    @property
+    def is_first_rank(self) -> bool:
+        return self.place.rank == 0
 
     @property
     def rejects(self) -> Path | None:

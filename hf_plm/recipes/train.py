@@ -63,7 +63,7 @@ def _run(
         progress.require_same(identity, checkpoint)  # The settings first: that takes no time.
 
     recipe = import_module(f"hf_plm.recipes.{config.task.replace('-', '_')}")
-    setting = Setting(config, place, folder, accelerator.is_main_process, stack)
+    setting = Setting(config, place, folder, accelerator.is_fsdp2, stack)
     torch.manual_seed(config.seed)
     job = first_rank_first(accelerator, lambda: recipe.build(setting, model, processor))
     identity |= job.identity

@@ -31,8 +31,10 @@ def freeze_unused(model: nn.Module) -> None:
             parameter.requires_grad_(False)
 
 
-def trains_on_pixels(model: nn.Module) -> bool:
-    return any(parameter.requires_grad and part_of(name) != "language" for name, parameter in model.named_parameters())
+def needs_tiles_always(model: nn.Module, ranks: int) -> bool:
+    """Whether a batch of text alone would leave other ranks waiting for gradients, or reach no trained weight at all."""
+    trained = {part_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return "language" not in trained or (ranks > 1 and trained != {"language"})
 
 
 def with_normalized_pixels(inputs: Mapping[str, Any], processor: PLMProcessor) -> dict[str, Any]:

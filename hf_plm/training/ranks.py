@@ -41,9 +41,12 @@ def start_accelerator(precision: str, fsdp: bool = False, **options: Any) -> Acc
     if has_company := int(os.environ.get("WORLD_SIZE", "1")) > 1:
         handlers.append(InitProcessGroupKwargs(backend="nccl" if has_gpu else "gloo", timeout=_PATIENCE))
     mixed_precision = "no" if precision == "fp32" else precision
-    return Accelerator(
+    accelerator = Accelerator(
         cpu=has_company and not has_gpu, mixed_precision=mixed_precision, kwargs_handlers=handlers, **options
     )
+    if precision == "fp16" and accelerator.device.type == "cpu":  # accelerate would run float32 and not say so.
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+    return accelerator
 
 
 def fsdp_plugin(precision: str) -> FullyShardedDataParallelPlugin:

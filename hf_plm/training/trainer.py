@@ -20,7 +20,7 @@ from hf_plm.models.attention import packed_attention_in
 from hf_plm.models.load import check_pair
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.processor import Example
-from hf_plm.training.plm import freeze_unused, labelled_loss, plain_model, trains_on_pixels, with_normalized_pixels
+from hf_plm.training.plm import freeze_unused, labelled_loss, needs_tiles_always, plain_model, with_normalized_pixels
 
 
 class PLMTrainer(Trainer):
@@ -105,7 +105,7 @@ class PLMTrainer(Trainer):
         args = self.args
         place = {"num_replicas": args.world_size, "rank": args.process_index, "seed": args.data_seed or args.seed}
         sampler = TokenBudgetSampler(**example_columns(examples, self._share_prefix), **self._budget, **place)
-        always_tiles = args.world_size > 1 and trains_on_pixels(self.model)
+        always_tiles = self.is_fsdp_enabled or needs_tiles_always(self.model, args.world_size)
         return _Loader(
             examples,
             batch_sampler=sampler,

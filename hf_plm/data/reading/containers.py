@@ -57,13 +57,16 @@ def _parquet_records(path: Path, name: str) -> Records:
 
 
 def arrow_records(batches: Iterable[pa.Table | pa.RecordBatch], features: Features | None, name: str) -> Records:
-    """Rows with media left as paths or bytes, and class numbers turned into their names."""
+    """Rows with their media left as paths or bytes."""
     features = Features(_without_media_decoding(copy.deepcopy(dict(features or {}))))
-    classes = {column: feature.names for column, feature in features.items() if isinstance(feature, ClassLabel)}
     rows = (row for batch in batches for row in batch.to_pylist())
+    return numbered_records(map(features.decode_example, rows) if features else rows, features, name)
+
+
+def numbered_records(rows: Iterable[Any], features: Features | None, name: str) -> Records:
+    """Rows with their places, and with class numbers turned into their names."""
+    classes = {column: feature.names for column, feature in (features or {}).items() if isinstance(feature, ClassLabel)}
     for number, row in enumerate(rows, start=1):
-        if features:
-            row = features.decode_example(row)
         for column, names in classes.items():
             row[column] = names[row[column]] if row[column] is not None and row[column] >= 0 else None
         yield place(name, number), row

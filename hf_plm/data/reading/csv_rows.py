@@ -48,7 +48,7 @@ def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], in
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip("\ufeff ") for cell in cells]
+    return [name for cell in cells if (name := cell.strip("\ufeff "))]
 
 
 def _find_header(stream: IO[str], name: str, known_columns: Callable[[list[str]], int]) -> tuple[int, str]:

@@ -11,8 +11,7 @@ from uuid import uuid4
 
 import datasets
 
-from hf_plm.data.reading.containers import ROWS_PER_READ, Records, arrow_records, file_records
-from hf_plm.data.reading.text import place
+from hf_plm.data.reading.containers import ROWS_PER_READ, Records, arrow_records, file_records, numbered_records
 from hf_plm.errors import DataError
 
 Source: TypeAlias = str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict | Iterable[Any]
@@ -113,7 +112,7 @@ def _dataset_parts(dataset: Any, split: str | None, name: str, root: Path) -> li
 def _dataset_records(dataset: Any, name: str, _: Any) -> Records:
     if isinstance(dataset, datasets.Dataset):
         return arrow_records(dataset.with_format("arrow").iter(ROWS_PER_READ), dataset.features, name)
-    return _memory_records(_unsharded(dataset.decode(False) if dataset.features else dataset), name, _)
+    return numbered_records(_unsharded(dataset.decode(False) if dataset.features else dataset), dataset.features, name)
 
 
 def _unsharded(dataset: Any) -> Iterator[Any]:
@@ -123,7 +122,7 @@ def _unsharded(dataset: Any) -> Iterator[Any]:
 
 
 def _memory_records(rows: Iterable[Any], name: str, _: Any) -> Records:
-    return ((place(name, number), row) for number, row in enumerate(rows, start=1))
+    return numbered_records(rows, None, name)
 
 
 def _folder_files(folder: Path, split: str | None) -> list[Path]:

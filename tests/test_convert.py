@@ -1,0 +1,113 @@
+"""Meta's checkpoint layout, both ways."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import REFERENCE, assert_same_weights
+from timm.models.eva import checkpoint_filter_fn
+from transformers import AutoModelForImageTextToText
+
+from hf_plm import PLMProcessor, compose_model, load_model
+from hf_plm.testing import tiny_model
+
+META = REFERENCE / "meta_checkpoint"
+
+
+def assert_matches_meta(model, processor):
+    expected = {name: torch.from_numpy(np.asarray(value)) for name, value in np.load(META / "expected.npz").items()}
+    ids, trained = expected["input_ids"], expected["response_pos"]
+    labels = torch.full_like(ids, -100).index_put((trained,), ids[trained])
+    output = model(ids[None], processor.normalize(expected["tiles"])[None], labels=labels[None])
+    torch.testing.assert_close(output.logits[0, -32:], expected["last_logits"], rtol=0, atol=1e-4)
+    torch.testing.assert_close(output.loss, expected["loss"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("place", [".", "original"])
+def test_metas_layout_opens_directly(tmp_path, place):
+    shutil.copytree(META, tmp_path / place, dirs_exist_ok=True)
+    processor = PLMProcessor.from_pretrained(tmp_path)
+    assert (
+        processor.tile_size,
+        processor.pooling_ratio,
+        processor.max_tiles,
+        processor.max_frames,
+        processor.max_length,
+    ) == (56, 2, 4, 8, 11520)
+    assert_matches_meta(load_model(tmp_path), processor)
+
+
+def test_there_and_back_is_bit_identical(cli, tmp_path):
+    cli("convert", META, tmp_path / "there")
+    assert_matches_meta(
+        AutoModelForImageTextToText.from_pretrained(tmp_path / "there"),
+        PLMProcessor.from_pretrained(tmp_path / "there"),
+    )
+    cli("convert", tmp_path / "there", tmp_path / "back")
+    torch.testing.assert_close(
+        *(torch.load(folder / "consolidated.pth") for folder in (META, tmp_path / "back")), rtol=0, atol=0
+    )
+    assert json.loads((tmp_path / "back/params.json").read_text()) == json.loads((META / "params.json").read_text())
+    assert (tmp_path / "back/tokenizer.model").read_bytes() == (META / "tokenizer.model").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "vision", "dtype"),
+    [
+        (
+            {"weight_tying": False, "rope_scale_factor": 1},
+            {"use_cls_token": False, "mlp_ratio": 8960 / 1536},
+            torch.bfloat16,
+        ),
+        ({"head_dim": 16, "ffn_dim_multiplier": 0.6}, {"use_ln_post": True, "ls_init_value": None}, torch.float32),
+    ],
+)
+def test_other_architectures_round_trip(cli, tmp_path, text, vision, dtype):
+    model, processor = tiny_model(text=text, vision=vision)
+    model.to(dtype).save_pretrained(tmp_path / "first")
+    processor.save_pretrained(tmp_path / "first")
+    cli("convert", tmp_path / "first", tmp_path / "meta")
+    cli("convert", tmp_path / "meta", tmp_path / "last")
+    assert_same_weights(tmp_path / "first", tmp_path / "last")
+    assert PLMProcessor.from_pretrained(tmp_path / "last").settings == processor.settings
+    inputs = {"input_ids": torch.tensor([[258] * 4 + [1, 2, 3] * 20]), "pixel_values": torch.randn(1, 1, 3, 56, 56)}
+    assert torch.equal(*(load_model(tmp_path / name)(**inputs).logits for name in ("first", "meta")))
+
+    weights = torch.load(tmp_path / "meta/consolidated.pth")
+    assert ("output.weight" in weights) != text.get("weight_tying", True)
+    # timm renames Meta's tower by rules of its own.
+    tower = model.model.vision_tower.timm_model
+    named_for_timm = {
+        name.removeprefix("vision_model."): value for name, value in weights.items() if name.startswith("vision_model.")
+    }
+    torch.testing.assert_close(checkpoint_filter_fn(named_for_timm, tower), tower.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: weights.pop("layers.1.attention.wq.weight"), "1 missing (layers.1.attention.wq.weight)"),
+        (lambda weights: weights.update(surplus=torch.zeros(1)), "1 extra (surplus)"),
+        (lambda weights: weights.update({"norm.weight": torch.zeros(5)}), "norm.weight is [5], not [32]"),
+        (
+            lambda weights: weights.update({"output.tied_module.weight": torch.zeros(512, 32)}),
+            "differs from tok_embeddings",
+        ),
+        (lambda weights: weights.update(code=json.JSONDecoder), "holds more than tensors"),
+    ],
+)
+def test_a_bad_checkpoint_is_named_and_leaves_no_folder(cli, tmp_path, change, message):
+    source = shutil.copytree(META, tmp_path / "source")
+    weights = torch.load(META / "consolidated.pth")
+    change(weights)
+    torch.save(weights, source / "consolidated.pth")
+    assert message in cli("convert", source, tmp_path / "target", status=1)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_what_metas_code_cannot_run_is_refused(cli, tmp_path, parts):
+    for part in compose_model(parts / "llama", parts / "vit"):
+        part.save_pretrained(tmp_path / "composed")
+    assert "joins llama (default) and vit" in cli("convert", tmp_path / "composed", tmp_path / "meta", status=1)

@@ -1,0 +1,168 @@
+"""Several real processes on the CPU, over loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import yaml
+from helpers import ROOT, assert_same_weights, command, read_jsonl, turns, write_jsonl
+from trainer_rank import run
+
+from hf_plm import EvaluateConfig, evaluate, train
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_all(*commands, status=0):
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+        "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    }
+    processes = [subprocess.Popen(list(map(str, one)), **options) for one in commands]
+    output = "".join(process.communicate(timeout=300)[0] for process in processes)
+    assert [process.returncode for process in processes] == [status] * len(commands), output
+    return output
+
+
+def two_nodes(launcher, *program):
+    port = free_port()
+    if launcher == "torchrun":
+        start = [
+            "torch.distributed.run",
+            "--nnodes",
+            2,
+            "--nproc-per-node",
+            1,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+            "--node-rank",
+        ]
+    else:
+        start = [
+            "accelerate.commands.launch",
+            "--cpu",
+            "--num_machines",
+            2,
+            "--num_processes",
+            2,
+            "--main_process_ip",
+            "127.0.0.1",
+            "--main_process_port",
+            port,
+            "--machine_rank",
+        ]
+    return [[sys.executable, "-m", *start, node, *program] for node in range(2)]
+
+
+def saved(settings):
+    path = f"{settings.output_dir}.yaml"
+    with open(path, "w") as stream:  # noqa: PTH123
+        yaml.safe_dump(settings.as_dict(), stream)
+    return path
+
+
+def column(folder, name):
+    return [record[name] for record in read_jsonl(folder / "metrics.jsonl") if name in record]
+
+
+@pytest.fixture
+def awkward(tmp_path, media, data_file):
+    """Thirteen rows, which no batch size divides; some have text alone, and one a picture that is cut short."""
+    (tmp_path / "cut.jpg").write_bytes((media / "astronaut.jpg").read_bytes()[:1500])
+    rows = [*read_jsonl(data_file), {"image": str(tmp_path / "cut.jpg"), "conversations": turns("q", "a")}]
+    return {"data": write_jsonl(tmp_path / "rows.jsonl", rows), "media_root": media}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "options"),
+    [
+        ("replication", {"micro_batch_size": 1}),
+        ("torchrun", {"max_tokens": 600, "share_prefix": True, "activation_checkpointing": True}),
+    ],
+)
+def test_two_ranks_equal_one_process(config, awkward, tmp_path, launcher, options):
+    options = {**options, **awkward, "eval_data": awkward["data"], "on_error": "skip", "epochs": 2, "sample_answers": 1}
+    file = saved(config("two", **options))
+    if launcher == "replication":
+        output = run_all(command("train", "--config", file, "--replication-factor", 2))
+    else:
+        output = run_all(*two_nodes(launcher, "-m", "hf_plm", "train", "--config", file))
+    train(config("one", **options, gradient_accumulation=2))
+    for name in ("rows", "loss", "grad_norm", "eval_loss"):
+        assert column(tmp_path / "two", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-4)
+    assert sum(column(tmp_path / "two", "rows")) == 24
+    assert_same_weights(tmp_path / "one", tmp_path / "two", 2e-4)
+    assert "on 2 × cpu" in output
+    assert output.count("Step: 0/") == output.count("Skipped ") == len(read_jsonl(tmp_path / "two/rejects.jsonl")) == 1
+
+
+def test_a_bad_picture_on_one_rank_stops_all_with_one_message(config, awkward):
+    output = run_all(
+        command("train", "--config", saved(config(**awkward, micro_batch_size=1)), "--replication-factor", 2), status=1
+    )
+    assert output.count("row 13: the image") == 1
+    assert "Traceback" not in output
+
+
+def test_a_stream_is_shared_among_ranks_and_workers(config, tmp_path):
+    data = write_jsonl(
+        tmp_path / "rows.jsonl",
+        [{"conversations": turns("q", "a")} if index % 3 else {"bad": index} for index in range(48)],
+    )
+    settings = config(
+        data=data, streaming=True, stream_buffer=12, num_workers=2, training_steps=2, max_tokens=4000, on_error="skip"
+    )
+    run_all(command("train", "--config", saved(settings), "--replication-factor", 2))
+    assert sum(column(tmp_path / "run", "rows")) == 32
+    assert len(read_jsonl(tmp_path / "run/rejects.jsonl")) == 16
+
+
+def test_evaluation_gives_the_same_result_on_two_ranks(plm_folder, data_file, tmp_path):
+    options = {"max_tokens": 600, "batch_size": 5, "max_new_tokens": 4, "precision": "fp32"}
+    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+    output = run_all(
+        command(
+            "evaluate",
+            data_file,
+            "--model",
+            plm_folder,
+            *flags,
+            "--predictions",
+            tmp_path / "two.jsonl",
+            "--replication-factor",
+            2,
+        )
+    )
+    alone = evaluate(EvaluateConfig(model=plm_folder, data=data_file, predictions=tmp_path / "one.jsonl", **options))
+    assert json.loads(output[output.index("{\n") : output.index("}\n") + 1]) == pytest.approx(alone, rel=1e-5)
+    assert read_jsonl(tmp_path / "two.jsonl") == read_jsonl(tmp_path / "one.jsonl")
+
+
+def test_plm_trainer_on_two_ranks_counts_each_row_once(plm_folder, data_file, tmp_path):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
+    run_all([*launcher, ROOT / "tests" / "trainer_rank.py", plm_folder, data_file, tmp_path / "two"])
+    run(plm_folder, data_file, tmp_path / "one")
+    one, two = (json.loads((tmp_path / name / "eval_results.json").read_text()) for name in ("one", "two"))
+    assert (two["eval_rows"], two["eval_loss"]) == (12, pytest.approx(one["eval_loss"], rel=1e-4))
+    assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)

@@ -1,0 +1,199 @@
+"""Checkpoints: real processes are killed and signalled, and the resumed run must end on the same bits."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import yaml
+from helpers import assert_same_weights, command, read_jsonl, turns, write_jsonl
+
+from hf_plm import UsageError, load_model, train
+
+
+@pytest.fixture(scope="module")
+def with_dropout(plm_folder, tmp_path_factory):
+    """So that a resumed run must get its random numbers right too."""
+    folder = shutil.copytree(plm_folder, tmp_path_factory.mktemp("dropout") / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    settings["text_config"]["attention_dropout"] = 0.2
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def start(settings, *flags):
+    file = f"{settings.output_dir}.yaml"
+    with open(file, "w") as stream:  # noqa: PTH123
+        yaml.safe_dump(settings.as_dict(), stream)
+    return subprocess.Popen(
+        command("train", "--config", file, *flags),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def wait_for(process, condition):
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.001)
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == status, output
+    return output
+
+
+def losses(folder):
+    return [
+        (record["step"], record.get("loss"), record.get("eval_loss")) for record in read_jsonl(folder / "metrics.jsonl")
+    ]
+
+
+def assert_same_run(tmp_path):
+    assert_same_weights(tmp_path / "whole", tmp_path / "cut")
+    assert losses(tmp_path / "whole") == losses(tmp_path / "cut")
+
+
+def cut_short(folder, step):
+    """Make a finished run look as if it was killed just after a checkpoint."""
+    for path in [*folder.glob("checkpoint-*"), folder / "training_state.json", folder / "model.safetensors"]:
+        if path.name != f"checkpoint-{step}":
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_killed_while_saving_in_the_second_epoch(config, with_dropout, tmp_path, ranks):
+    options = {
+        "model": with_dropout,
+        "micro_batch_size": 4 // ranks,
+        "epochs": 4,
+        "save_every": 1,
+        "num_workers": 2 // ranks,
+        "replication_factor": ranks,
+    }
+    whole, cut = start(config("whole", **options)), start(config("cut", **options))
+    wait_for(cut, (tmp_path / "cut/.checkpoint-5.partial").exists)
+    os.killpg(cut.pid, signal.SIGKILL)
+    finish(cut, -signal.SIGKILL)
+    assert not (tmp_path / "cut/model.safetensors").exists()
+    assert ", from step " in finish(start(config("cut", **options), "--resume"))
+    finish(whole)
+    assert_same_run(tmp_path)
+    assert sorted(path.name for path in (tmp_path / "cut").glob("*checkpoint*")) == ["checkpoint-11", "checkpoint-12"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_the_whole_group_saves_then_exits(config, with_dropout, tmp_path, number):
+    options = {"model": with_dropout, "micro_batch_size": 1, "training_steps": 60, "num_workers": 1}
+    cut = start(config("cut", **options))
+    train(config("whole", **options))
+    wait_for(cut, lambda: (tmp_path / "cut/metrics.jsonl").exists() and (tmp_path / "cut/metrics.jsonl").stat().st_size)
+    os.killpg(cut.pid, number)
+    output = finish(cut, 128 + number)
+    assert "Add --resume to go on" in output
+    assert "Traceback" not in output
+    train(config("cut", **options, resume=True))
+    assert_same_run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_tokens": 700, "gradient_accumulation": 2, "eval_share": 0.2, "eval_every": 2, "sample_answers": 1},
+        {"max_tokens": 700, "share_prefix": True, "lora_rank": 2, "activation_checkpointing": True},
+        {"micro_batch_size": 2, "precision": "fp16"},
+        {"micro_batch_size": 2, "precision": "bf16", "freeze": ["language"]},
+        {"max_tokens": 700, "streaming": True, "stream_buffer": 5, "num_workers": 2},
+    ],
+)
+def test_resuming_is_exact_with_every_feature(config, with_dropout, tmp_path, options):
+    options = {"model": with_dropout, "training_steps": 10, "save_every": 7, "keep_checkpoints": 9, **options}
+    train(config("whole", **options))
+    cut_short(shutil.copytree(tmp_path / "whole", tmp_path / "cut"), 7)
+    train(config("cut", **options, resume=True))
+    assert_same_run(tmp_path)
+
+
+def test_resuming_does_not_decode_the_skipped_batches(config, media, tmp_path):
+    for index in range(4):
+        shutil.copy(media / "astronaut.jpg", tmp_path / f"{index}.jpg")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"image": f"{index}.jpg", "text": "t"} for index in range(4)])
+    options = {"data": data, "micro_batch_size": 1, "save_every": 3, "on_error": "skip"}
+    cut_short(train(config(**options)).output_dir, 3)
+    for picture in tmp_path.glob("*.jpg"):
+        picture.write_bytes(picture.read_bytes()[:1500])  # The header is whole, so only decoding can tell.
+    train(config(**options, resume=True))
+    assert len(read_jsonl(tmp_path / "run/rejects.jsonl")) == 1
+
+
+def test_the_best_checkpoint_outlives_pruning_and_is_a_model(config, tmp_path):
+    data = write_jsonl(tmp_path / "train.jsonl", [{"conversations": turns("q", "a" * 200)}])
+    held_out = write_jsonl(tmp_path / "test.jsonl", [{"conversations": turns("q", "b" * 200)}])
+    run = train(
+        config(
+            data=data,
+            eval_data=held_out,
+            training_steps=8,
+            learning_rate=0.03,
+            eval_every=1,
+            save_every=2,
+            keep_checkpoints=1,
+            sample_answers=0,
+        )
+    ).output_dir
+    best = 1 + min((loss, step) for step, _, loss in losses(run) if loss)[1]
+    assert best < 7
+    assert {path.name for path in run.glob("checkpoint-*")} == {f"checkpoint-{best}", "checkpoint-8"}
+    assert load_model(run / f"checkpoint-{best}").config.model_type == "perception_lm"
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(config, tmp_path):
+    options = {"training_steps": 4, "save_every": 2, "keep_checkpoints": 2}
+    train(config("whole", **options))
+    cut_short(shutil.copytree(tmp_path / "whole", tmp_path / "cut"), 2)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # The weights fit under this limit on a file's size, and the optimizer's state does not.
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (int(1.5 * (tmp_path / "whole/model.safetensors").stat().st_size), limits[1])
+    )
+    try:
+        with pytest.raises(UsageError, match=r"checkpoint-4 could not be written.*make room"):
+            train(config("cut", **options, resume=True))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (tmp_path / "cut").glob("*checkpoint*")] == ["checkpoint-2"]
+    train(config("cut", **options, resume=True))
+    assert_same_run(tmp_path)
+
+
+def test_changes_are_refused_by_name_and_nothing_is_overwritten_unasked(config, tmp_path, media):
+    options = {"training_steps": 2, "save_every": 1}
+    run = train(config(**options)).output_dir
+    assert train(config(**options, resume=True)).steps == 2
+    with pytest.raises(UsageError, match="already holds a run"):
+        train(config(**options))
+    cut_short(run, 1)
+    moved = shutil.copytree(media, tmp_path / "moved")
+    changes = {
+        "learning_rate was 0.001 and is now 0.5": {"learning_rate": 0.5},
+        "gradient_accumulation was 1 and is now 2": {"gradient_accumulation": 2},
+        "the data was": {"data": write_jsonl(moved / "fewer.jsonl", read_jsonl(moved / "data.jsonl")[1:])},
+        "the model was": {"model": run / "checkpoint-1"},
+    }
+    for message, change in changes.items():
+        with pytest.raises(UsageError, match=message):
+            train(config(**options | change, resume=True))
+    assert train(config(**options, resume=True, data=moved / "data.jsonl", log_every=5)).steps == 2
+    assert train(config(training_steps=1, overwrite=True)).steps == len(losses(run)) == 1
+    assert not list(run.glob("checkpoint-*"))
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/README.md").touch()
+    with pytest.raises(UsageError, match=r"holds README\.md"):
+        train(config("project"))
