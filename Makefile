@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmarks
 
 demo: .venv/installed
 	$(BIN)/hf-plm demo
@@ -14,6 +14,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmarks: .venv/installed
+	$(BIN)/pip install -e '.[benchmarks]'
+	for script in tiles prepare packing scale; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for scenario in mixed shared unshared; do $(BIN)/python benchmarks/training.py $$scenario || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

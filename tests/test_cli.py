@@ -12,7 +12,8 @@ from hf_plm.cli import COMMANDS
 
 
 def test_help_imports_nothing_slow():
-    code = "import sys; from hf_plm.cli import main; main(['--help']); print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
+    code = "import sys; from hf_plm.cli import main; main(['--help'])\n"
+    code += "print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
     assert run_python(code) == "set()"
 
 

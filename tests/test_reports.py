@@ -124,10 +124,11 @@ def test_the_page_is_self_contained(page):
 
 MEASURE = """<iframe src="page.html" width="1100" height="900" onload="
 const page = contentDocument, all = selector => [...page.querySelectorAll(selector)];
-const box = page.querySelector('.box').getBoundingClientRect(), picture = page.querySelector('img').getBoundingClientRect();
+const [box, picture] = ['.box', 'img'].map(selector => all(selector)[0].getBoundingClientRect());
 document.body.textContent = btoa(encodeURIComponent(JSON.stringify({
   title: page.title, injected: all('script, b, .tokens img').length, pictures: all('img').map(one => one.naturalWidth),
-  cells: all('.grid i').length, bars: all('.bar').length, labelled: all('.sample .labelled.text').map(one => one.textContent),
+  cells: all('.grid i').length, bars: all('.bar').length,
+  labelled: all('.sample .labelled.text').map(one => one.textContent),
   box: [(box.left - picture.left) / picture.width, box.height / picture.height],
   overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth})))"></iframe>"""
 

@@ -133,16 +133,10 @@ def _open(config: TrainConfig, classes: list[str] | None) -> Any:
     model_type = (read_json(source, "config.json") or {}).get("model_type", "timm_wrapper")
     if model_type not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         raise UsageError(f"{source} is a {model_type} model. The task classification needs one like ViT or DINOv2.")
-    labels = (
-        {
-            "id2label": dict(enumerate(classes)),
-            "label2id": {name: index for index, name in enumerate(classes)},
-            "num_labels": len(classes),
-        }
-        if classes
-        else {}
-    )
-    shape = AutoConfig.from_pretrained(source, **labels)
+    shape = AutoConfig.from_pretrained(source)
+    if classes:
+        shape.id2label = dict(enumerate(classes))
+        shape.label2id = {name: index for index, name in enumerate(classes)}
     if config.from_scratch:
         return AutoModelForImageClassification.from_config(shape, dtype=torch.float32)
     return load_whole(

@@ -116,7 +116,15 @@ class Loop:
         seconds = time.perf_counter() - started
         speed = {"tokens_per_second": tokens / seconds, "seconds": seconds, "seconds_waiting": waited}
         self._log.step(
-            step, {**metrics, "learning_rate": config.learning_rate * share, "rows": int(rows), **speed}, seconds
+            step,
+            {
+                **metrics,
+                "learning_rate": config.learning_rate * share,
+                "rows": int(rows),
+                "targets": int(targets),
+                **speed,
+            },
+            seconds,
         )
 
     def _after_step(self) -> int:
@@ -195,7 +203,7 @@ class Loop:
 def _recompute_activations(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise UsageError(f"A {model.config.model_type} model has no activation checkpointing. Turn it off.")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     for module in model.modules():
         if hasattr(module, "timm_model"):  # transformers' switch does not reach it.
             module.timm_model.set_grad_checkpointing(True)

@@ -32,7 +32,7 @@ def freeze_unused(model: nn.Module) -> None:
 
 
 def needs_tiles_always(model: nn.Module, ranks: int) -> bool:
-    """Whether a batch of text alone would leave other ranks waiting for gradients, or reach no trained weight at all."""
+    """Whether a batch of text alone would leave other ranks waiting for gradients, or reach no trained weight."""
     trained = {part_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
     return "language" not in trained or (ranks > 1 and trained != {"language"})
 

@@ -1,0 +1,101 @@
+"""The manual's examples and those in `examples/`, with a tiny model standing in for the gated one."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SMOLLM2, read_jsonl, write_jsonl
+
+from hf_plm import load_model, prepare_dataset
+from hf_plm.cli import COMMANDS
+from hf_plm.cli.arguments import parse_settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GLOBINS = Path("/usr/share/doc/hmmer/examples/tutorial/globins45.fa")
+
+
+def blocks(language):
+    found = (
+        (page, re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)) for page in PAGES
+    )
+    return [pytest.param(code, id=f"{page.stem}-{index}") for page, codes in found for index, code in enumerate(codes)]
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, plm_folder, media):
+    """A working folder with every file that the manual names."""
+    shutil.copytree(plm_folder, tmp_path / "facebook/Perception-LM-1B")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(media / "coffee.jpg", tmp_path / "a.jpg")
+    shutil.copy(media / "a.mp4", tmp_path / "v.mp4")
+    write_jsonl(
+        tmp_path / "train.jsonl",
+        [{"image": "a.jpg", "question": "What?", "answer": "A mug."}, {"question": "Why?", "answer": "So."}],
+    )
+    (tmp_path / "run.yaml").touch()
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_examples_run(workspace, code):
+    exec(code, {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("lines", blocks("json"))
+def test_example_rows_are_read_whole(workspace, processor, lines):
+    rows = list(map(json.loads, lines.splitlines()))
+    assert prepare_dataset(rows, processor)["shortened"] == [""] * len(rows)
+
+
+def test_example_commands_have_valid_flags(workspace):
+    lines = [line for block in blocks("bash") for line in block.values[0].replace("\\\n", " ").splitlines()]
+    commands = [
+        shlex.split(match[1], comments=True)
+        for line in lines
+        if (match := re.search(r"(?:hf-plm|-m hf_plm) (.*)", line))
+    ]
+    assert len(commands) > 15
+    for name, *arguments in commands:
+        command = COMMANDS[name]
+        assert isinstance(parse_settings(name, "", command.settings, command.positionals, arguments), command.settings)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_three_ways_in(example, plm_folder, data_file, tmp_path):
+    assert "The loss covers: 'A mug.<|im_end|>'" in example("load_tokenizer.py", SMOLLM2)
+    assert "'pixel_values': [1, 10, 3, 56, 56]" in example("map_dataset.py", plm_folder, data_file)
+    example("stock_trainer.py", plm_folder, data_file, tmp_path)
+    assert not load_model(tmp_path).lm_head.weight.equal(load_model(plm_folder).lm_head.weight)
+
+
+@pytest.mark.skipif(not GLOBINS.exists(), reason="needs Debian's hmmer-examples")
+def test_the_protein_example(example, tmp_path):
+    (tmp_path / "few.fa").write_text(">".join(GLOBINS.read_text().split(">")[:6]))
+    printed = example("globins.py", tmp_path / "few.fa", tmp_path, "--steps", 5)
+    losses = [record["eval_loss"] for record in read_jsonl(tmp_path / "model/metrics.jsonl") if "eval_loss" in record]
+    assert losses[-1] < losses[0]
+    assert re.search(r"fine-tuned: [\d.]+% in 1, [\d.]+% in 4", printed)
