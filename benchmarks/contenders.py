@@ -106,7 +106,7 @@ def _trainer(name: str, model: Any, processor: Any, examples: Any, work: Workloa
         "per_device_train_batch_size": work.batch_size,
         "bf16": on_gpu,
         "optim": "adamw_torch_fused",
-        "gradient_checkpointing": work.checkpointing,
+        "activation_checkpointing": work.checkpointing,
         "dataloader_num_workers": work.workers,
         "dataloader_pin_memory": on_gpu,
         "save_strategy": "no",
@@ -134,7 +134,11 @@ def _trainer(name: str, model: Any, processor: Any, examples: Any, work: Workloa
     # TRL's own collator calls the stock processor, which cannot batch rows with different tile counts.
     processor.save_pretrained(folder)
     config = SFTConfig(
-        **arguments, max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, remove_unused_columns=False
+        **arguments,
+        gradient_checkpointing=work.checkpointing,
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
     )
     return SFTTrainer(
         model, config, PLMCollator(processor), examples, processing_class=AutoProcessor.from_pretrained(folder)

@@ -134,7 +134,7 @@ class CheckConfig(DataConfig):
 @dataclass(kw_only=True)
 class InspectConfig(DataConfig):
     rows: int = _operation(5, "How many rows to show.", at_least=1)
-    start: int = _operation(1, "The first to show, counting readable rows from 1.", at_least=1)
+    start: int = _operation(1, "The number of the first row to show, as check gives it.", at_least=1)
     html: str | None = _operation(None, "Write a page with the pictures to this file.")
 
 

@@ -8,6 +8,9 @@ from hf_plm.errors import DataError, quoted
 IGNORE_INDEX = -100
 """The label of a position that carries no loss."""
 
+LOSS_FLAGS = ("loss", "weight", "loss_weight")
+"""Keys that keep an answer out of the loss, when they are false or 0."""
+
 MediaKind = Literal["image", "video"]
 
 _ROLES = {

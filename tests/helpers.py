@@ -58,9 +58,9 @@ def photo(name):
     return Image.fromarray(getattr(skimage.data, name)())
 
 
-def write_video(path, frames, rate=10, codec="libx264", options=None, times=None, rotation=0, size=(64, 48)):
+def write_video(path, frames, rate=10, codec="libx264", times=None, rotation=0, size=(64, 48)):
     """A video in which each frame spells its own number in eight stripes. `times` are in milliseconds."""
-    with av.open(str(path), "w", options=options or {}) as container:
+    with av.open(str(path), "w") as container:
         stream = container.add_stream(
             codec, rate=Fraction(rate).limit_denominator(1001), options={"g": "12", "bf": "2"}
         )

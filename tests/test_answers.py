@@ -55,10 +55,10 @@ def test_prompts_are_laid_out_as_in_training_for_every_kind_of_media(learned, me
     )
 
 
-def test_batched_answers_equal_single_ones(media):
-    model, processor = tiny_model(text={"weight_tying": False})
+def test_batched_answers_equal_single_ones(learned, processor, media):
+    model, unseen = load_model(learned[0]), ["Hm", {"question": "And this one?", "image": "coffee.jpg"}]
     single, batched = (
-        generate(model, processor, QUESTIONS, batch_size=size, max_new_tokens=8, media_root=media) for size in (1, 5)
+        generate(model, processor, QUESTIONS + unseen, batch_size=size, max_new_tokens=8, media_root=media) for size in (1, 7)
     )
     assert batched == single
     assert len(set(single)) > 2
@@ -87,7 +87,7 @@ def test_a_prompt_over_the_limit_is_refused(model, processor):
 
 def test_evaluate_scores_last_answers_against_all_accepted_ones(cli, learned, media, tmp_path):
     rows = read_jsonl(learned[1])
-    rows[0]["answer"], rows[1]["answer"], rows[2]["answer"] = "4.1", ["Collins", "eileen"], "A cap"
+    rows[0]["answer"], rows[1]["answers"], rows[2]["answer"] = "4.1", ["Collins", "eileen"], "A cap"
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
     results = json.loads(
         cli("evaluate", data, "--model", learned[0], "--media-root", media, "--predictions", tmp_path / "out.jsonl").out
@@ -142,3 +142,11 @@ def test_evaluates_loss_equals_the_stock_models(
 )
 def test_scores_by_hand(prediction, answers, expected):
     assert tuple(scores(prediction, answers).values()) == pytest.approx(expected)
+
+
+def test_evaluate_replaces_nothing_but_earlier_predictions(cli, plm_folder, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "q", "answer": "a"}])
+    arguments = ["evaluate", data, "--model", plm_folder, "--max-new-tokens", 1, "--predictions"]
+    for taken in (data, tmp_path):
+        assert "holds something else" in cli(*arguments, taken, status=1)
+    assert cli(*arguments, tmp_path / "out.jsonl").out == cli(*arguments, tmp_path / "out.jsonl").out

@@ -49,6 +49,8 @@ def written(tmp_path, content, name="data.txt"):
         CSV,
         separated(";"),
         separated("\t"),
+        "Question, answer, and more\n" + CSV,
+        "[Export 2024]\n" + CSV,
         "sep=;\n" + separated(";"),
         "Questions, by hand\n\n"
         + CSV.replace("question,answer", "Question, Answer ".replace(", ", ",")).replace("c,007", ",\n\nc,007"),
@@ -91,6 +93,7 @@ def test_tables_and_datasets(tmp_path):
         tmp_path / "saved",
         tmp_path / "part-*.jsonl",
         ROWS,
+        dataset.to_pandas(),
     ):
         assert pairs(source) == PAIRS
     assert pairs(tmp_path / "splits") == PAIRS[:1]
@@ -148,6 +151,15 @@ def test_webdataset(tmp_path, media, processor, mode):
             archive.addfile(info, io.BytesIO(content))
     assert pairs(tmp_path / "*.tar") == [("", "A mug."), ("q", "a"), ("", "1.50")]
     assert prepare_dataset(tmp_path / "shard.tar", processor)["tiles"] == [5, 5, 4]
+    if mode == "w":
+        whole, edge = (
+            (tmp_path / "shard.tar").read_bytes(),
+            archive.members[0].size + -archive.members[0].size % 512 + 1536,
+        )
+        assert len(pairs(written(tmp_path, whole * 2))) == 6
+        for damaged in (whole[:edge], whole[: edge + 100], whole[:edge] + b"x" * 512 + whole[edge + 512 :]):
+            with pytest.raises(DataError, match=f"damaged or cut short at byte {edge}"):
+                pairs(written(tmp_path, damaged), on_error="skip")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +173,7 @@ def test_webdataset(tmp_path, media, processor, mode):
         ('{"question": ' + "[" * 150 + "]" * 150 + "}", "nested past the limit of 100"),
         (CSV + "one, two,three\n", r"row 6 \(line 8\): the row has 3 cells under 2 columns"),
         (CSV + 'f,"open\ng,h\n', "row 6.*a quote is out of place"),
+        ("question,answer,\nq,red, green\n", "' green' is left over"),
         (CSV + "f,\n", "row 6.*answer is null or missing"),
         ("question,answer,Answer\na,b,c\n", "two columns named 'answer'"),
         ("foo,bar\n1,2\n", "no header with known columns.*'foo,bar'"),
@@ -236,3 +249,21 @@ def test_nothing_remote_is_touched_without_opting_in(tmp_path, media, processor,
     assert prepare_dataset(read_conversations(rows, allow_urls=True), processor)["tiles"] == [5, 4, 4]
     with pytest.raises(DataError, match=r"gone\.jpg.*404"):
         read_conversations([{"image": f"{address}/gone.jpg", "text": "t"}], allow_urls=True)
+
+
+def test_quotes_in_a_scripts_tsv_are_text(tmp_path):
+    assert pairs(written(tmp_path, 'question\tanswer\n"Hi" she said\t12"\n"Open\tb\n')) == [
+        ('"Hi" she said', '12"'),
+        ('"Open', "b"),
+    ]
+
+
+def test_a_folder_gives_one_split_and_names_what_it_leaves_out(tmp_path, caplog):
+    (tmp_path / "train").mkdir()
+    for name, row in zip(("train/trainset.jsonl", "train/val.jsonl", "extra.jsonl"), ROWS, strict=False):
+        write_jsonl(tmp_path / name, [row])
+    assert pairs(tmp_path) == PAIRS[:1]
+    assert "1 of its 3 data files are read, and not extra.jsonl, train/val.jsonl" in caplog.text
+    assert pairs(tmp_path, split="val") == PAIRS[1:2]
+    with pytest.raises(DataError, match="has no splits"):
+        pairs(tmp_path / "extra.jsonl", split="val")

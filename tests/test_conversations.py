@@ -139,8 +139,12 @@ def test_a_dropped_question_is_reported(llama3):
 
 def test_an_answer_can_be_kept_out_of_the_loss(llama3):
     chat = turns("a", "b", "c", "d")
-    chat[3]["loss"] = False
+    chat[3]["weight"] = 0
     assert encode(llama3, chat)[1] == "[assistant]b."
+    sample = llama3.encode_conversation(chat)
+    messages = [{**turn, "role": turn["from"], "content": turn["value"]} for turn in chat]
+    templated = llama3.apply_chat_template(messages, return_assistant_tokens_mask=True)
+    assert (templated["input_ids"], sum(templated["assistant_masks"])) == (sample.text_ids, len(sample.response_pos))
 
 
 def test_malformed_conversations_are_explained(llama3):

@@ -304,3 +304,28 @@ def test_metas_three_stages_and_the_lora_recipe(cli, parts, data_file, tmp_path)
     ]
     assert [load_model(tmp_path / str(stage)).config.projector_pooling_ratio for stage in range(3)] == [1, 2, 2]
     assert changed_parts(tmp_path / "2", tmp_path / "3") == {"language_model", "multi_modal_projector"}
+
+
+def test_a_given_model_is_exported_and_handed_back_as_it_was_trained(config, model, processor):
+    model.bfloat16().float().model.language_model.norm.weight.data *= 2
+    result = train(config(lora_rank=2, precision="bf16"), model=model, processor=processor)
+    torch.testing.assert_close(model.state_dict(), load_model(result.output_dir).state_dict())
+
+
+def test_a_diverged_evaluation_is_an_error(config, data_file):
+    with pytest.raises(UsageError, match="held-out loss is nan"):
+        train(config(training_steps=1, learning_rate=1e30, eval_data=data_file))
+
+
+def test_a_stream_joins_unweighted_files_and_passes_over_empty_ones(config, tmp_path):
+    sizes = {"large": 38, "small": 2, "empty": 0, "blank": 0}
+    files = [
+        write_jsonl(tmp_path / name, [{"conversations": turns("q", name * size)}] * size)
+        for name, size in sizes.items()
+    ]
+    result = train(config(data=files, streaming=True, stream_buffer=40, micro_batch_size=40, training_steps=1))
+    assert result.metrics["targets"] == 38 * (5 * 38 + 15) + 2 * (5 * 2 + 15)
+    assert (
+        train(config("workers", data=files, streaming=True, stream_buffer=4, num_workers=2, training_steps=4)).steps
+        == 4
+    )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -166,3 +167,18 @@ def test_plm_trainer_on_two_ranks_counts_each_row_once(plm_folder, data_file, tm
     one, two = (json.loads((tmp_path / name / "eval_results.json").read_text()) for name in ("one", "two"))
     assert (two["eval_rows"], two["eval_loss"]) == (12, pytest.approx(one["eval_loss"], rel=1e-4))
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
+
+
+def test_sharded_ranks_equal_one_process_and_resume_its_checkpoint(config, data_file, tmp_path):
+    common = {"micro_batch_size": 1, "save_every": 4, "eval_data": data_file, "sample_answers": 0}
+    cases = {"full": {"activation_checkpointing": True}, "lora": {"lora_rank": 2}}
+    for name, options in cases.items():
+        train(config(f"one-{name}", **common, **options, gradient_accumulation=2))
+    (shutil.copytree(tmp_path / "one-full", tmp_path / "resumed") / "training_state.json").unlink()
+    cases |= {"resumed": {"resume": True}, "half": {"precision": "fp16", "freeze": ["vision"]}}
+    files = [saved(config(name, **common, **options)) for name, options in cases.items()]
+    run_all(*two_nodes("torchrun", ROOT / "tests" / "sharded_rank.py", *files))
+    for sharded, alone in (("full", "one-full"), ("resumed", "one-full"), ("lora", "one-lora")):
+        assert_same_weights(tmp_path / sharded, tmp_path / alone, 2e-4)
+        assert column(tmp_path / sharded, "eval_loss") == pytest.approx(column(tmp_path / alone, "eval_loss"), rel=1e-4)
+    assert column(tmp_path / "half", "loss")[0] == pytest.approx(column(tmp_path / "full", "loss")[0], rel=1e-2)

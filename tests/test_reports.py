@@ -9,7 +9,7 @@ import subprocess
 from urllib.parse import unquote
 
 import pytest
-from helpers import read_jsonl, turns, write_jsonl
+from helpers import read_jsonl, turns, write_jsonl, write_video
 
 from hf_plm import PLMCollator
 
@@ -91,9 +91,7 @@ def test_inspect_marks_the_loss_and_folds_images(cli, plm_folder, data_file, mon
     printed = cli("inspect", data_file, "--model", plm_folder, "--rows", 1)
     assert "[image: thumbnail + 2×2 tiles, 20 tokens]Who?<|eot_id|>⟦<|start_header_id|>assistant" in printed
     assert printed.endswith("An astronaut.<|eot_id|><|end_of_text|>⟧\n")
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr("rich.console.Console._environ", {"TTY_COMPATIBLE": "1"})
     assert "\x1b[1;32mStripes." in cli("inspect", data_file, "--model", plm_folder, "--start", 5)
 
 
@@ -165,3 +163,29 @@ def test_the_page_in_a_browser(page):
     assert seen["box"] == pytest.approx([0.25, 0.5], abs=0.01)
     assert seen["bars"] > 1
     assert "\n\n" + HOSTILE.replace("\x1b", "\\x1b") in seen["labelled"]
+
+
+def test_doubts_and_notes_are_reported_on_a_cache_hit_too(cli, plm_folder, media, tmp_path):
+    path = write_video(tmp_path / "cut.avi", 200, codec="mpeg4")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    picture = str(media / "coffee.jpg")
+    rows = [
+        {"filename": "a.jpg", "question": "é", "answer": "a"},
+        {"image": picture, "bbox": [[500, 0, 1, 1]], "question": "<image><image>", "answer": "<|bbox0|>"},
+    ]
+    rows += [{"video": "cut.avi", "bbox_map": {"999": [0, 0, 1, 1]}, "text": "t"}]
+    (tmp_path / "rows.json").write_bytes(json.dumps(rows, ensure_ascii=False).encode("cp1252")[:-1] + b", oops]")
+    for _ in range(2):
+        report = json.loads(cli("check", tmp_path / "rows.json", "--model", plm_folder, "--json", status=1).out)
+        assert {cause: len(problems) for cause, problems in report["warnings"].items()} == {
+            "stray box": 2,
+            "repeated tag": 1,
+            "short video": 1,
+        }
+        assert report["errors"]["broken JSON"][0]["origin"].endswith("row 4 (line 1)")
+        assert ["Windows-1252" in report["notes"][0], "'filename' holds 'a.jpg'" in report["notes"][1]] == [True, True]
+
+
+def test_inspect_starts_at_the_row_that_check_names(cli, plm_folder, faulty):
+    assert "row 6 (" in cli("inspect", faulty, "--model", plm_folder, "--start", 6, "--rows", 1).out
+    assert "truncated" in cli("inspect", faulty, "--model", plm_folder, "--start", 2, "--rows", 1).out.lower()

@@ -110,7 +110,7 @@ def test_a_signal_to_the_whole_group_saves_then_exits(config, with_dropout, tmp_
         {"max_tokens": 700, "share_prefix": True, "lora_rank": 2, "activation_checkpointing": True},
         {"micro_batch_size": 2, "precision": "fp16"},
         {"micro_batch_size": 2, "precision": "bf16", "freeze": ["language"]},
-        {"max_tokens": 700, "streaming": True, "stream_buffer": 5, "num_workers": 2},
+        {"max_tokens": 700, "max_length": 700, "streaming": True, "stream_buffer": 5, "num_workers": 2},
     ],
 )
 def test_resuming_is_exact_with_every_feature(config, with_dropout, tmp_path, options):
@@ -185,7 +185,7 @@ def test_changes_are_refused_by_name_and_nothing_is_overwritten_unasked(config, 
         "learning_rate was 0.001 and is now 0.5": {"learning_rate": 0.5},
         "gradient_accumulation was 1 and is now 2": {"gradient_accumulation": 2},
         "the data was": {"data": write_jsonl(moved / "fewer.jsonl", read_jsonl(moved / "data.jsonl")[1:])},
-        "the model was": {"model": run / "checkpoint-1"},
+        "the model was": {"model": shutil.copytree(run / "checkpoint-1", tmp_path / "other")},
     }
     for message, change in changes.items():
         with pytest.raises(UsageError, match=message):
@@ -197,3 +197,22 @@ def test_changes_are_refused_by_name_and_nothing_is_overwritten_unasked(config, 
     (tmp_path / "project/README.md").touch()
     with pytest.raises(UsageError, match=r"holds README\.md"):
         train(config("project"))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model", "metrics.jsonl", "checkpoint-7"])
+def test_a_strangers_file_is_not_replaced(config, tmp_path, name):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).touch()
+    with pytest.raises(UsageError, match=f"holds {name}"):
+        train(config())
+
+
+def test_overwriting_spares_other_files_and_the_starting_model(config, tmp_path):
+    run = train(config(training_steps=1, save_every=1)).output_dir
+    for name in ("model_best.safetensors", "rejects.jsonl"):
+        (run / name).touch()
+    with pytest.raises(UsageError, match="inside output_dir"):
+        train(config(model=run / "checkpoint-1", overwrite=True))
+    train(config(training_steps=1, overwrite=True))
+    assert (run / "model_best.safetensors").exists()
+    assert not (run / "rejects.jsonl").exists()

@@ -67,6 +67,8 @@ def asking(*parts):
         {"file_name": "coffee.jpg", "query": "What?", "response": "A mug."},
         {"Image": "coffee.jpg", " Input ": "What?", "output": "A mug."},
         {"image": {"bytes": None, "path": "coffee.jpg"}, "question": "What?", "answers": ["A mug.", "A cup."]},
+        {"image_file_name": "['coffee.jpg']", "question": "What?", "answers": {"text": ["A mug."]}},
+        {"messages": [{"role": "user", "content": "What?", "images": ["coffee.jpg"]}, ANSWER]},
         {"image": '["coffee.jpg"]', "conversations": json.dumps(CLEAN["conversations"])},
         {"image": "coffee.jpg", "conversations": {"from": ["human", "gpt"], "value": ["What?", "A mug."]}},
     ],
@@ -78,6 +80,23 @@ def test_each_shape_equals_the_clean_row(seen, row):
 @pytest.mark.parametrize(
     ("row", "clean"),
     [
+        (
+            {
+                "instruction": "Be brief.",
+                "query": "What?",
+                "input": "This",
+                "response": "a",
+                "history": [["Hi", "Hello"]],
+            },
+            {"conversations": turns("Hi", "Hello", "Be brief.\nWhat?\nThis", "a")},
+        ),
+        (
+            {
+                "images": ["chelsea.jpg", "coffee.jpg"],
+                "messages": asking({"type": "image", "index": 1}, {"type": "image", "index": 0}),
+            },
+            {"image": ["coffee.jpg", "chelsea.jpg"], "conversations": turns("", "A mug.")},
+        ),
         ({"image": "coffee.jpg", "caption": "A mug."}, {"image": "coffee.jpg", "conversations": turns("", "A mug.")}),
         ({"file_name": "a.mp4", "text": "Stripes"}, {"video": "a.mp4", "conversations": turns("<video>", "Stripes")}),
         (
@@ -147,6 +166,10 @@ def test_a_column_mapping(seen):
     assert seen(row, columns={"image": "pic", "question": "q", "answer": "label"}) == seen(CLEAN)
     with pytest.raises(UsageError, match="qestion"):
         seen(row, columns={"qestion": "q"})
+    with pytest.raises(DataError, match=r"maps \['picc'\], which no row has"):
+        seen(CLEAN, columns={"image": "picc"})
+    with pytest.raises(DataError, match="answer is null"):
+        seen({"question": "q", "answer": "stale", "fixed": None}, columns={"answer": "fixed"})
 
 
 def test_pictures_and_videos_in_one_row_follow_their_tags(processor, media):
@@ -209,6 +232,7 @@ def test_paths_as_people_write_them(tmp_path, processor):
         ({"messages": [*asking(WHAT)[:1], {**ANSWER, "weight": 0.5}]}, "is 0.5. Write it as 0 or 1"),
         ({"video": "a.mp4", "text": "t", "start_time": "0:10"}, "start_time is '0:10'"),
         ({"conversations": turns("q")}, "no answer to learn from"),
+        ({"question": "q", "answer": [10, 20]}, r"the list \[10, 20\].*call them answers"),
         ({"text": "only text"}, "caption but no image"),
         ({"foo": 1}, r"keys \['foo'\] fit no known shape.*columns="),
         ([1, 2], r"the row is \[1, 2\]"),

@@ -76,7 +76,7 @@ def test_every_row_is_seen_each_epoch_and_resuming_is_exact(plm_folder, processo
             save_steps=8,
             learning_rate=1e-3,
             dataloader_num_workers=1,
-            gradient_checkpointing=True,
+            activation_checkpointing=True,
         )
         return PLMTrainer(
             model=model,
@@ -92,6 +92,7 @@ def test_every_row_is_seen_each_epoch_and_resuming_is_exact(plm_folder, processo
     whole.train()
     assert list(map(sum, epochs)) == [sum(examples["length"])] * 4
     assert epochs[0] != epochs[1]
+    assert whole.model.model.vision_tower.timm_model.grad_checkpointing
     resumed = trainer()
     resumed.train(str(tmp_path / "checkpoint-8"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)

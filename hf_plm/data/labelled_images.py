@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset
 
 from hf_plm.data.columns import column
-from hf_plm.data.reading.sources import choose_split, hub_dataset
+from hf_plm.data.reading.sources import choose_split, hub_dataset, is_saved_dataset
 from hf_plm.data.reading.text import open_bytes, reading
 from hf_plm.data.reading.values import IMAGE_SUFFIXES
 from hf_plm.errors import DataError, quoted
@@ -45,7 +45,7 @@ def open_splits(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
     path = Path(source).expanduser()
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+    if is_saved_dataset(path):
         return datasets.load_from_disk(str(path))
     if path.suffix == ".parquet" and path.is_file():
         return Dataset.from_parquet(str(path))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, UsageError
 
 
 class Microbatch(NamedTuple):
@@ -16,7 +16,7 @@ class Microbatch(NamedTuple):
     num_tokens: int
     origins: tuple[str, ...] = ()
     errors: tuple[DataError, ...] = ()  # rows that are missing from the batch because they could not be loaded
-    fatal: DataError | None = None  # why a stream cannot go on
+    fatal: UsageError | None = None  # why a stream cannot go on
     shortened: int = 0  # rows of a stream that are not whole; stored rows were counted when they were prepared
 
     def to(self, device: torch.device) -> "Microbatch":

@@ -7,7 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from datasets import Dataset, Features, List, Value
 from filelock import FileLock
 
 from hf_plm.conversation import Conversation, conversations_in
+from hf_plm.data.reading.notes import note, recording_notes
 from hf_plm.data.reading.rows import RowReader
 from hf_plm.data.reading.sources import Part, Source, parts_of
 from hf_plm.data.rejects import Summary, nothing_usable, reject_line, rejects_in, skips, write_rejects
@@ -56,6 +57,7 @@ class ReadOptions:
     columns: Mapping[str, str] | None = None
     split: str | None = None
     allow_urls: bool = False
+    past_broken_files: bool = False  # Count a file that cannot be read to its end as one more bad row, for a report.
 
     @property
     def root(self) -> Path | None:
@@ -68,6 +70,7 @@ class Rows(NamedTuple):
     dataset: Dataset
     name: str
     shapes: Counter[str]
+    notes: tuple[str, ...] = ()
     rejects_file: Path | None = None
 
     def errors(self) -> Iterator[DataError]:
@@ -112,19 +115,23 @@ def is_conversations(source: Any) -> bool:
 def read_rows(source: Source, options: ReadOptions, skip: bool) -> Rows:
     if is_conversations(source):
         return Rows(source, "the dataset", Counter())
-    parts = parts_of(source, options.split)
-    identity = (__version__, [part[:3] for part in parts], options.root, options.columns, options.allow_urls)
+    with recording_notes() as notes:
+        parts = parts_of(source, options.split)
+    identity = (__version__, [part[:3] for part in parts], replace(options, media_root=options.root))
     folder = cache_folder() / xxhash.xxh3_128_hexdigest(repr(identity).encode())
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         # A download that failed last time may work now.
         if folder.exists() and any(error.cause == "failed download" for error in rejects_in(folder / "rejects.jsonl")):
             shutil.rmtree(folder)
-        if not folder.exists():
+        if not (was_cached := folder.exists()):
             _write(outcomes(parts, options), folder, skip)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else parts[0].name
-    shapes = Counter(json.loads((folder / "shapes.json").read_text()))
-    rows = Rows(Dataset.from_file(str(folder / "rows.arrow")), name, shapes, folder / "rejects.jsonl")
+    facts = json.loads((folder / "facts.json").read_text())
+    for text in facts["notes"] if was_cached else ():
+        note(text)
+    dataset = Dataset.from_file(str(folder / "rows.arrow"))
+    rows = Rows(dataset, name, Counter(facts["shapes"]), (*notes, *facts["notes"]), folder / "rejects.jsonl")
     if not skip and (error := next(rows.errors(), None)):
         raise error
     return rows
@@ -133,8 +140,18 @@ def read_rows(source: Source, options: ReadOptions, skip: bool) -> Rows:
 def outcomes(parts: list[Part], options: ReadOptions) -> Iterator[Outcome]:
     """Every row of the parts, in order."""
     reader = RowReader(options.columns)
-    records = ((part, *record) for part in parts for record in part.records(reader.known_columns))
-    return parse_records(records, reader, options)
+
+    def records() -> Iterator[tuple[Part, str, Any]]:
+        for part in parts:
+            try:
+                yield from ((part, *record) for record in part.records(reader.known_columns))
+            except DataError as error:
+                if not options.past_broken_files:
+                    raise
+                yield part, part.name, error
+
+    yield from parse_records(records(), reader, options)
+    reader.require_mapped_columns()
 
 
 def parse_records(
@@ -142,15 +159,15 @@ def parse_records(
 ) -> Iterator[Outcome]:
     root = options.root
     if root and not root.is_dir():
-        raise DataError(f"media_root {str(options.media_root)!r} is not a folder", "Check the path.")
+        raise DataError("media_root is not a folder", "Check the path.", origin=str(options.media_root))
 
     def parse(record: tuple[Part, str, Any]) -> Outcome:
         part, origin, value = record
         try:
             if isinstance(value, DataError):
                 raise value
-            if isinstance(value, dict) and value.keys() >= set(Conversation._fields):  # our own rows, saved
-                return "messages", next(conversations_in({name: [value[name]] for name in Conversation._fields}))
+            if isinstance(value, dict) and value.keys() >= set(Conversation._fields):
+                return "messages", _our_own(value)
             shape, conversation = reader.read(value, origin, str(root or part.root))
             if options.allow_urls:
                 fetched = tuple(fetch(media, cache_folder() / "downloads") for media in conversation.media)
@@ -171,6 +188,16 @@ def parse_records(
             yield from pool.map(parse, group)
 
 
+def _our_own(row: dict[str, Any]) -> Conversation:
+    """A row that `read_conversations` made, and the user saved."""
+    try:
+        (conversation,) = conversations_in(pa.Table.from_pylist([row], ROW_FEATURES.arrow_schema).to_pydict())
+    except (pa.ArrowException, TypeError) as error:
+        problem = f"the row has the columns of read_conversations, but not their types ({error})"
+        raise DataError(problem, "Store such rows with save_to_disk or to_parquet.", cause="bad value") from None
+    return conversation
+
+
 def _write(results: Iterable[Outcome], folder: Path, skip: bool) -> None:
     partial = folder.with_suffix(".partial")
     partial.mkdir(exist_ok=True)
@@ -178,6 +205,7 @@ def _write(results: Iterable[Outcome], folder: Path, skip: bool) -> None:
     schema = ROW_FEATURES.arrow_schema
     try:
         with (
+            recording_notes() as notes,
             pa.ipc.new_stream(str(partial / "rows.arrow"), schema) as writer,
             (partial / "rejects.jsonl").open("w", encoding="utf-8") as rejects,
         ):
@@ -198,7 +226,7 @@ def _write(results: Iterable[Outcome], folder: Path, skip: bool) -> None:
                     writer.write_batch(_record_batch(waiting, schema))
                     waiting, size = [], 0
             writer.write_batch(_record_batch(waiting, schema))
-        (partial / "shapes.json").write_text(json.dumps(shapes))
+        (partial / "facts.json").write_text(json.dumps({"shapes": shapes, "notes": notes}))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

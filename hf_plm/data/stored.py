@@ -15,6 +15,7 @@ from hf_plm.data.reading.sources import PREPARED_RECORD
 from hf_plm.data.rejects import Summary, rejects_in, write_rejects
 from hf_plm.errors import DataError, UsageError, differences
 from hf_plm.folders import new_folder
+from hf_plm.hub import read_json
 from hf_plm.processor import PLMProcessor
 
 FORMAT_VERSION = 1
@@ -40,7 +41,7 @@ def save_prepared(
 
 
 def load_prepared(folder: Path, processor: PLMProcessor) -> tuple[Dataset, Summary, Callable[[], Iterator[DataError]]]:
-    record = json.loads((folder / PREPARED_RECORD).read_text())
+    record = read_json(str(folder), PREPARED_RECORD) or {}
     if record["format_version"] > FORMAT_VERSION:
         raise UsageError(
             f"{folder} has format version {record['format_version']}, from a newer hf_plm. Upgrade hf_plm."
@@ -74,6 +75,10 @@ def _follow_move(stored: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     for reference in references:
         if reference["bytes"] is None:
             moved = os.path.normpath(Path(new, os.path.relpath(reference["path"], old)))
-            if Path(moved).exists() or not Path(reference["path"]).exists():
+            original = Path(reference["path"])
+            # A file of another size is a stranger with the same name.
+            if not original.exists() or (
+                Path(moved).exists() and Path(moved).stat().st_size == original.stat().st_size
+            ):
                 reference["path"] = moved
     return {"pixel_values": {**stored, "media": json.dumps(references)}}

@@ -18,11 +18,12 @@ from hf_plm.data.reading.rows import RowReader
 from hf_plm.data.reading.sources import Part, parts_of
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.data.samplers import TokenBudgetSampler
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.processor import Example
 
 _FRUITLESS_BUFFERS = 10
+_MAY_BE_EMPTY_BYTES = 2**14
 
 
 @dataclass
@@ -54,18 +55,25 @@ class StreamFeed:
     ) -> None:
         self.total_steps = total_steps
         self._place = place
-        sources = [
-            (
-                parts_of(one.source, options.split, streaming=True),
-                replace(options, media_root=one.media_root or options.media_root),
-            )
-            for one in mix
-        ]
-        weights = np.array([one.weight or 1 for one in mix])
+        sources = [_parts(one, options) for one in mix]
+        if not all(one.weight for one in mix):  # Without weights, sources are simply joined.
+            sources = [[part for parts in sources for part in parts]]
+        if not all(sources):
+            raise nothing_usable("the stream", ())
+        weights = np.array([one.weight or 1 for one in mix[: len(sources)]])
         self.description = [
-            [part.name.rpartition("/")[2], part.size] for parts, _ in sources for part in parts
+            [part.name.rpartition("/")[2], part.size] for parts in sources for part in parts
         ] + weights.tolist()
-        self._stream = _Stream(sources, weights / weights.sum(), processor, collate, make_sampler, place, buffer_size)
+        self._stream = _Stream(
+            sources,
+            weights / weights.sum(),
+            replace(options, media_root=None),
+            processor,
+            collate,
+            make_sampler,
+            place,
+            buffer_size,
+        )
 
     def steps(self, start: int = 0, position: Any = None) -> Steps:
         stream = self._stream
@@ -84,10 +92,22 @@ class StreamFeed:
         return list(self._states)
 
 
+def _parts(ingredient: Ingredient, options: ReadOptions) -> list[Part]:
+    """The source's parts, with their media root, and without empty files, which would starve their reader."""
+    root = replace(options, media_root=ingredient.media_root or options.media_root).root
+    known_columns = RowReader(options.columns).known_columns
+    return [
+        part._replace(root=root or part.root)
+        for part in parts_of(ingredient.source, options.split, streaming=True)
+        if part.size is None or part.size > _MAY_BE_EMPTY_BYTES or next(part.records(known_columns), None)
+    ]
+
+
 @dataclass
 class _Stream(torch.utils.data.IterableDataset[Any]):
-    sources: list[tuple[list[Part], ReadOptions]]
+    sources: list[list[Part]]
     shares: np.ndarray
+    options: ReadOptions
     processor: PLMProcessor
     collate: Collate
     make_sampler: Callable[..., TokenBudgetSampler]
@@ -106,7 +126,7 @@ class _Stream(torch.utils.data.IterableDataset[Any]):
         try:
             for microbatch, state in self._microbatches(reader):
                 yield microbatch, reader, state
-        except DataError as error:
+        except UsageError as error:
             # Sent, not raised, so that the loop can stop every rank together.
             while True:
                 yield Microbatch({}, {}, 0, 0, fatal=error), reader, None
@@ -141,8 +161,8 @@ class _Stream(torch.utils.data.IterableDataset[Any]):
     def _fill(self, records: list[Iterator[Any]], seed: int, errors: list[DataError]) -> list[Example]:
         conversations = []
         counts = np.random.default_rng(seed).multinomial(self.buffer_size, self.shares)
-        for (_, options), source, count in zip(self.sources, records, counts, strict=True):
-            for outcome in parse_records(islice(source, count), RowReader(options.columns), options):
+        for source, count in zip(records, counts, strict=True):
+            for outcome in parse_records(islice(source, count), RowReader(self.options.columns), self.options):
                 if isinstance(outcome, DataError):
                     errors.append(outcome)
                 else:
@@ -153,10 +173,10 @@ class _Stream(torch.utils.data.IterableDataset[Any]):
 
     def _records(self, index: int, cursor: _Cursor, shard: int) -> Iterator[tuple[Part, str, Any]]:
         """This shard's records of a source, for ever: whole files where they divide evenly, else every n-th row."""
-        parts, options = self.sources[index]
+        parts = self.sources[index]
         shards = self.place.ranks * self.readers
         by_file = len(parts) % shards == 0 or len(parts) >= 8 * shards
-        known_columns = RowReader(options.columns).known_columns
+        known_columns = RowReader(self.options.columns).known_columns
         while True:
             order = np.random.default_rng([self.place.seed, index, cursor.lap]).permutation(len(parts)).tolist()
             own = order[shard::shards] if by_file else order

@@ -25,7 +25,7 @@ def open_media(media: Media) -> BinaryIO:
         raise unreadable(media, error.strerror) from None
     raise DataError(
         f"the {media.name} is not a file" if Path(media.path).exists() else f"the {media.name} does not exist",
-        "Paths are relative to the data file; correct this one, or set media_root.",
+        "Paths are relative to the data file; correct this one, or set media_root (--media-root).",
         cause=f"missing {media.kind}",
     )
 

@@ -86,6 +86,18 @@ class Video:
     def close(self) -> None:
         self._container.close()
 
+    @property
+    def promised_seconds(self) -> float:
+        """How long the header says that the picture lasts."""
+        stream = self._stream
+        if stream.frames:
+            return stream.frames / self.fps
+        return (
+            float(stream.duration * stream.time_base)
+            if stream.duration and stream.time_base
+            else (self._container.duration or 0) / av.time_base
+        )
+
     def count_frames(self) -> int:
         if not self._has_times:
             self._rewind()

@@ -90,7 +90,7 @@ def answer_batch(
     require_at_least(1, max_new_tokens=max_new_tokens)
     batch = {name: tensor.to(model.device) for name, tensor in batch.items()}
     if "pixel_values" in batch:
-        batch["pixel_values"] = processor.normalize(batch["pixel_values"]).to(model.model.vision_tower.dtype)
+        batch["pixel_values"] = processor.normalize(batch["pixel_values"]).to(model.dtype)
     tokenizer, stops = processor.tokenizer, processor.stop_tokens
     captions = processor.conversation_format == "warmup"
     if captions:  # A caption ends with its line.

@@ -17,6 +17,7 @@ class Header(NamedTuple):
     num_frames: int = 0
     fps: float = 0
     file_size: int = 0
+    promised_seconds: float = 0
 
 
 def read_header(media: Media) -> Header:
@@ -25,7 +26,7 @@ def read_header(media: Media) -> Header:
     from hf_plm.media.video import open_video
 
     with open_video(media) as video:
-        return Header(video.frame_size, video.count_frames(), video.fps, video.size)
+        return Header(video.frame_size, video.count_frames(), video.fps, video.size, video.promised_seconds)
 
 
 class Visual(NamedTuple):

@@ -34,6 +34,7 @@ from hf_plm.training.loss import Sums
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH = 32
+_PICTURES_IN_DIGEST = 256  # All of ImageNet would take an hour.
 
 
 def build(setting: Setting, model: Any, image_processor: Any) -> Job:
@@ -74,7 +75,7 @@ def build(setting: Setting, model: Any, image_processor: Any) -> Job:
         config.min_crop_share,
         config.mixup,
     )
-    identity = {"the model": weights_digest(model)}
+    identity: dict[str, Any] = {"the model": weights_digest(model)}
     if training is None:
         return Job(
             model,
@@ -98,6 +99,8 @@ def build(setting: Setting, model: Any, image_processor: Any) -> Job:
             len(held_out or ()),
         )
     identity |= {
+        "the classes": training.classes,
+        "the first pictures": columns_digest(rows.take(min(len(rows), _PICTURES_IN_DIGEST)), "image"),
         "the data": columns_digest(rows, "label", "row"),
         "the held-out data": columns_digest(held_out, "label", "row"),
     }

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset, concatenate_datasets
 
 from hf_plm.config import BatchConfig
@@ -28,6 +26,7 @@ from hf_plm.models.load import check_pair, load_model
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.processor import Example
 from hf_plm.processor.visuals import Visual, store_visuals
+from hf_plm.recipes.lora import with_lora
 from hf_plm.recipes.opening import open_examples, open_model, open_processor, read_options
 from hf_plm.recipes.setting import Setting, batch_limits, evaluation_feed, noise_picture, weights_digest
 from hf_plm.training.job import Job
@@ -52,6 +51,9 @@ def build(setting: Setting, model: Any, processor: PLMProcessor | None) -> Job:
         ingredients(config.eval_data, config.datasets_yaml) if config.eval_data is not None else []
     ):
         require_present(ingredient.source)
+    if hasattr(model, "peft_config"):
+        raise UsageError("The model has a peft adapter. Give the plain model and set lora_rank, or use PLMTrainer.")
+    source = config.model if model is None and not config.vision_model else None
     if processor is None:
         processor = open_processor(config)
         model = open_model(config, processor, config.seed)
@@ -68,7 +70,13 @@ def build(setting: Setting, model: Any, processor: PLMProcessor | None) -> Job:
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(parameter.requires_grad and part_of(name) not in (config.freeze or ()))
     freeze_unused(model)
-    trainable = _with_lora(setting, model, processor) if config.lora_rank else model
+    trainable = with_lora(setting, model, processor, source) if config.lora_rank else model
+    trained = {part_of(name) for name, parameter in trainable.named_parameters() if parameter.requires_grad}
+    for part in ("vision", "projector"):
+        if getattr(config, f"{part}_learning_rate") is not None and part not in trained:
+            raise UsageError(
+                f"{part}_learning_rate is set, but freeze or lora_rank keeps that part fixed. Leave it out."
+            )
     collate = collate_for(
         config, processor, always_tiles=setting.is_sharded or needs_tiles_always(trainable, setting.place.ranks)
     )
@@ -146,6 +154,11 @@ def _data(
             mix if config.eval_data is None else ingredients(config.eval_data, config.datasets_yaml), config.eval_split
         )
     if config.streaming:
+        if (config.max_tokens or processor.max_length) < processor.max_length:
+            raise UsageError(
+                f"A stream's rows are not known beforehand, so max_tokens, {config.max_tokens}, must hold any. "
+                f"Raise it to {processor.max_length}, or lower max_length."
+            )
         make_sampler = partial(sampler_for, config, processor)
         stream = StreamFeed(
             mix,
@@ -185,36 +198,6 @@ def _data(
         setting.limited(concatenate_datasets(held_out) if held_out else None),
         [columns_digest(examples, *_CONTENT), *weights],
     )
-
-
-def _with_lora(setting: Setting, model: Any, processor: PLMProcessor) -> Any:
-    from peft import LoraConfig, get_peft_model
-
-    config = setting.config
-    layers = [
-        name
-        for name, module in model.named_modules()
-        if "language_model" in name and isinstance(module, torch.nn.Linear)
-    ]
-    base = config.model
-    if base and not config.vision_model and not (Path(base) / "adapter_config.json").exists():
-        base = str(Path(base).resolve()) if Path(base).exists() else base
-    elif setting.folder:
-        # An adapter names its base, and this one exists nowhere else.
-        base = "../base"
-        if setting.is_first_rank and not (config.resume and (setting.folder / "base" / "config.json").exists()):
-            model.save_pretrained(setting.folder / "base")
-            processor.save_pretrained(setting.folder / "base")
-    lora = LoraConfig(
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
-        target_modules=rf".*language_model.*\.({'|'.join(sorted({name.rpartition('.')[2] for name in layers}))})",
-        modules_to_save=None if "projector" in (config.freeze or ()) else ["multi_modal_projector"],
-    )
-    torch.manual_seed(config.seed)
-    adapted = get_peft_model(model, lora)
-    adapted.peft_config["default"].base_model_name_or_path = base
-    return adapted
 
 
 def _worst_case(config: BatchConfig, processor: PLMProcessor) -> list[Example]:

@@ -2,9 +2,12 @@
 
 import json
 import logging
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import pyarrow.compute as pc
 
 from hf_plm.config import CheckConfig, DataConfig, InspectConfig, PrepareConfig
 from hf_plm.conversation import conversations_in
@@ -34,7 +37,7 @@ def run_check(config: CheckConfig) -> int:
     processor = _processor(config)
     try:
         report: dict[str, Any] = check(_rows(config), processor, config.num_proc)
-    except DataError as error:  # The file as a whole cannot be read.
+    except DataError as error:  # There is nothing to read.
         report = {"data": _source(config), "errors": by_cause([error])}
     if config.json:
         print(json.dumps(report, indent=2))
@@ -47,9 +50,11 @@ def run_inspect(config: InspectConfig) -> int:
     processor, rows = _processor(config), _rows(config)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())
-    if config.start > len(rows.dataset):
-        raise UsageError(f"start is {config.start}, but {rows.name} has {len(rows.dataset)} readable rows. Lower it.")
-    shown = rows.dataset[config.start - 1 : config.start - 1 + config.rows]
+    numbers = pc.extract_regex(column(rows.dataset, "origin"), r", row (?P<row>\d+)").flatten()[0].cast("int64")
+    first = pc.index(pc.greater_equal(numbers, config.start), True).as_py()
+    if first < 0:
+        raise UsageError(f"start is {config.start}, but {rows.name} has no readable row from there on. Lower it.")
+    shown = rows.dataset[first : first + config.rows]
     views = [view_row(conversation, processor) for conversation in conversations_in(shown)]
     if not config.html:
         print_rows(views)
@@ -87,7 +92,7 @@ def _source(config: DataConfig) -> Any:
 
 
 def _rows(config: DataConfig) -> Rows:
-    return read_rows(_source(config), read_options(config), skip=True)
+    return read_rows(_source(config), replace(read_options(config), past_broken_files=True), skip=True)
 
 
 def _processor(config: DataConfig) -> PLMProcessor:

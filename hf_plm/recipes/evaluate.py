@@ -1,5 +1,6 @@
 """`evaluate`: what a PLM has learned, as held-out loss and as scores of generated answers."""
 
+import io
 import json
 import logging
 import math
@@ -47,8 +48,8 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
         require_present(ingredient.source)
     accelerator = start_accelerator(config.precision)
     place, predictions = placement(accelerator, config), Path(config.predictions).expanduser()
-    if any(isinstance(one.source, str) and Path(one.source).resolve() == predictions.resolve() for one in mix):
-        raise UsageError(f"predictions is {predictions}, which is the data. Choose another file.")
+    if config.generate:
+        _require_replaceable(predictions)
     rejects = predictions.with_suffix(".rejects.jsonl")
 
     def open_all() -> tuple[PLMProcessor, Any, Dataset]:
@@ -89,6 +90,15 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
             )
         results |= {name: sum(record[name] for record in records) / len(records) for name in scores("", [""])}
     return results
+
+
+def _require_replaceable(path: Path) -> None:
+    """Only earlier predictions are overwritten."""
+    if path.exists():
+        with path.open("rb") if path.is_file() else io.BytesIO(b"a folder") as stream:
+            start = stream.readline()
+        if start and not (start.startswith(b'{"origin": ') and b'"prediction": ' in start):
+            raise UsageError(f"predictions is {path}, which exists and holds something else. Choose another file.")
 
 
 def _answers(

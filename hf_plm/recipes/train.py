@@ -21,6 +21,7 @@ from hf_plm.training.launch import is_launched, launch
 from hf_plm.training.logs import read_metrics
 from hf_plm.training.loop import Loop
 from hf_plm.training.ranks import first_rank_first, placement, start_accelerator, together
+from hf_plm.training.weights import has_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def train(config: TrainConfig, *, model: Any = None, processor: Any = None) -> T
     accelerator = start_accelerator("fp16" if config.auto_loss_scaling else config.precision, config.fsdp, **trackers)
     with ExitStack() as stack, _naming_memory_settings(config):
         if folder:
-            together(lambda: output.check_unused(folder, config), accelerator.is_main_process)
+            together(lambda: stack.enter_context(output.claimed(folder, config)), accelerator.is_main_process)
         return _run(accelerator, config, folder, model, processor, stack)
 
 
@@ -77,17 +78,21 @@ def _run(
     progress.identity = identity
 
     if folder:
-
-        def claim() -> None:
-            stack.enter_context(output.locked(folder))
-            output.begin(folder, config, resumed=checkpoint is not None)
-
-        together(claim, accelerator.is_main_process)
+        together(lambda: output.begin(folder, config, resumed=checkpoint is not None), accelerator.is_main_process)
         accelerator.init_trackers("logs", {name: str(value) for name, value in config.as_dict().items()})
         for tracker in accelerator.trackers:
             stack.callback(tracker.finish)
     stack.callback(accelerator.free_memory)
+    if model is not None and not accelerator.is_fsdp2:
+        stack.callback(_hand_back, job.model)
     return Loop(accelerator, config, job, place, progress, checkpoint, folder).run()
+
+
+def _hand_back(model: Any) -> None:
+    """Leave the caller's model as it came: in float32, and with no adapter layers."""
+    model.float()
+    if has_adapter(model):
+        model.merge_and_unload().requires_grad_()
 
 
 def _latest(folder: Path) -> Path | None:

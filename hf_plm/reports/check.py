@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,15 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_plm.conversation import IGNORE_INDEX, Conversation, conversations_in
+from hf_plm.conversation import IGNORE_INDEX, conversations_in
 from hf_plm.data.prepare import map_rows
 from hf_plm.data.read import Rows
 from hf_plm.data.rejects import Summary, nothing_usable, parse_reject, reject_line
 from hf_plm.data.samplers import TokenBudgetSampler
-from hf_plm.errors import DataError, quoted
+from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.processor import SHRUNK, Example
 from hf_plm.processor.visuals import Visual, stored_visuals
+from hf_plm.reports.doubts import doubts
 from hf_plm.reports.histogram import histogram
 from hf_plm.tokenizer.layout import TOO_LONG
 
@@ -60,6 +61,7 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str
         "shapes": dict(rows.shapes),
         "errors": by_cause(errors if summary.read else [nothing_usable(rows.name, ())]),
         "warnings": by_cause(map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())),
+        "notes": list(rows.notes),
         "lengths": histogram(whole),
         "tokens": {
             "total": total,
@@ -103,10 +105,9 @@ def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
     decoded: set[Visual] = set()
     records = []
     for conversation, whole in zip(conversations, unlimited.encode_each(conversations), strict=True):
-        record: dict[str, Any] = {
-            "warnings": [reject_line(warning.at(conversation.origin)) for warning in _warnings(conversation)]
-        }
+        record: dict[str, Any] = {}
         try:
+            record["warnings"] = [reject_line(warning.at(conversation.origin)) for warning in doubts(conversation)]
             example = _raised(whole)
             record["whole_length"] = example["length"]
             for visual in stored_visuals(example["pixel_values"]):
@@ -132,20 +133,3 @@ def _raised(result: Example | DataError) -> Example:
     if isinstance(result, DataError):
         raise result
     return result
-
-
-def _warnings(conversation: Conversation) -> Iterator[DataError]:
-    """What trains, but is probably not what was meant."""
-    tagged = [
-        text for role, text, _ in conversation.messages if role == "user" and ("<image>" in text or "<video>" in text)
-    ]
-    if tagged and not conversation.media:
-        remedy = "The tag stays text. If the row has media under another key, map it with --columns."
-        yield DataError(
-            f"{quoted(tagged[0])} has a media tag, but the row has no media", remedy, cause="tag without media"
-        )
-    elif len(tagged) > 1 and len(conversation.media) == 1:
-        remedy = "The later tag stays text; remove it."
-        yield DataError(f"{quoted(tagged[1])} tags the row's only picture or video again", remedy, cause="repeated tag")
-    if any(role == "assistant" and not text.strip() for role, text, _ in conversation.messages):
-        yield DataError("an answer is empty", "The model would learn to say nothing.", cause="empty answer")

@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from hf_plm.errors import DataError
 from hf_plm.processor.visuals import Visual
 from hf_plm.reports.rows import RowView, describe_cut
 from hf_plm.terminal import inert
@@ -20,13 +19,13 @@ _PICTURE_SIDE, _FRAME_SIDE = 720, 240
 
 def render_page(views: list[RowView], **facts: Any) -> str:
     """`facts` are the template's other names: title, summary, settings, bins and errors."""
-    rows = []
-    for view in views:
-        try:
-            figures = [_figure(visual, view, boxed=index == 0) for index, visual in enumerate(view.visuals)]
-        except DataError as error:
-            view.error, figures = error, []
-        rows.append({"view": view, "figures": figures})
+    rows = [
+        {
+            "view": view,
+            "figures": [_figure(visual, view, boxed=index == 0) for index, visual in enumerate(view.visuals)],
+        }
+        for view in views
+    ]
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,

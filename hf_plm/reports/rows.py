@@ -32,6 +32,10 @@ def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
     tokenizer = processor.tokenizer
     control = set(tokenizer.all_special_ids)
     visuals = stored_visuals(example["pixel_values"])
+    try:
+        processor.load_tiles(visuals)
+    except DataError as error:
+        return RowView(conversation, error=error)
     waiting = iter(visuals)
 
     def style(token: tuple[int, int]) -> tuple[str, bool]:

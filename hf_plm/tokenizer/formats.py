@@ -70,16 +70,17 @@ _TEMPLATE = """\
     {%- endif -%}
   {%- endfor -%}
   {%- set text = turn.media + turn.text@remove_tags@ if turn.media else turn.text -%}
-  {%- set chat.asked = chat.asked or message.role == "user" -%}
-  {%- if message.role == "assistant" and chat.asked -%}
+  {%- set role = {"human": "user", "gpt": "assistant"}.get(message.role, message.role) -%}
+  {%- set chat.asked = chat.asked or role == "user" -%}
+  {%- set closing = @closing@ if loop.last and role == "assistant" and not add_generation_prompt else "" -%}
+  {%- if role == "assistant" and chat.asked and 0 not in (message.loss, message.weight, message.loss_weight) -%}
     {{- "" if @header_has_loss@ else header("assistant") -}}
     {%- generation -%}
-      {{- (header("assistant") if @header_has_loss@ else "") + text + @turn_end@ -}}
-      {{- @closing@ if loop.last and not add_generation_prompt else "" -}}
+      {{- (header("assistant") if @header_has_loss@ else "") + text + @turn_end@ + closing -}}
     {%- endgeneration -%}
     {{- @turn_gap@ -}}
   {%- else -%}
-    {{- header(message.role) + text + @turn_end@ + @turn_gap@ -}}
+    {{- header(role) + text + @turn_end@ + closing + @turn_gap@ -}}
   {%- endif -%}
 {%- endfor -%}
 {{- header("assistant") if add_generation_prompt else "" -}}

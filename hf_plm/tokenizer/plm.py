@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from jinja2 import TemplateError
 
-from hf_plm.conversation import IGNORE_INDEX, Message, standard_role
+from hf_plm.conversation import IGNORE_INDEX, LOSS_FLAGS, Message, standard_role
 from hf_plm.errors import DataError, UsageError, quoted, require_at_least, require_choice
 from hf_plm.tokenizer.formats import CHATML, FORMAT_NAMES, PLM_SFT, WARMUP, ConversationFormat, chat_template
 from hf_plm.tokenizer.layout import Folded, Layout
@@ -221,7 +221,7 @@ def _messages(turns: Turns) -> list[Message]:
                 'Write it as {"from": role, "value": text} or {"role": role, "content": text}.',
             )
         role = standard_role(turn.get("from", turn.get("role")), index)
-        messages.append(Message(role, content, turn.get("loss") is not False))
+        messages.append(Message(role, content, all(turn.get(flag) not in (False, 0) for flag in LOSS_FLAGS)))
     return messages
 
 

@@ -19,6 +19,7 @@ from hf_plm.training.job import Job, Objective, TrainResult
 from hf_plm.training.launch import handling_signals
 from hf_plm.training.logs import REJECTS, RunLog, peak_memory
 from hf_plm.training.optimizer import halve_frozen_matrices, make_optimizer, rate_share
+from hf_plm.training.plm import recompute_in_timm_towers
 from hf_plm.training.ranks import together
 from hf_plm.training.stepping import evaluate, settle_bad_rows, summed, take_step
 from hf_plm.training.weights import gather_weights, load_weights
@@ -204,6 +205,4 @@ def _recompute_activations(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise UsageError(f"A {model.config.model_type} model has no activation checkpointing. Turn it off.")
     model.activation_checkpointing_enable({"use_reentrant": False})
-    for module in model.modules():
-        if hasattr(module, "timm_model"):  # transformers' switch does not reach it.
-            module.timm_model.set_grad_checkpointing(True)
+    recompute_in_timm_towers(model)

@@ -18,19 +18,35 @@ from hf_plm.training.weights import Weights, has_adapter, save_weights
 from hf_plm.version import __version__
 
 CONFIG = "train_config.yaml"
-_WOULD_BE_REPLACED = ("config.json", "README.md", "tokenizer.json", "adapter")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+_WOULD_BE_REPLACED = (
+    *_WEIGHTS,
+    *(
+        "config.json",
+        "*processor*.json",
+        "generation_config.json",
+        "tokenizer.*",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    ),
+    *("README.md", "loss.png", "adapter", "checkpoint-*"),
+)
 
 
-def check_unused(folder: Path, config: TrainConfig) -> None:
-    if folder.is_file():
-        raise UsageError(f"output_dir {folder} is a file. Give a folder.")
+def _check_unused(folder: Path, config: TrainConfig) -> None:
+    for source in filter(None, (config.model, config.vision_model)):
+        if Path(source).exists() and Path(source).resolve().is_relative_to(folder.resolve()):
+            raise UsageError(
+                f"The model {source} is inside output_dir, where it could be replaced. Choose another output_dir."
+            )
     has_run = (folder / CONFIG).exists() and bool(read_metrics(folder) or checkpoints(folder))
     if has_run and not (config.resume or config.overwrite):
         raise UsageError(
             f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "
             "or choose another output_dir."
         )
-    present = [name for name in _WOULD_BE_REPLACED if (folder / name).exists()]
+    present = [path.name for pattern in _WOULD_BE_REPLACED for path in folder.glob(pattern)]
+    present += [METRICS] * ((folder / METRICS).exists() and not (folder / CONFIG).exists())
     if present and not has_run and not config.overwrite:
         raise UsageError(
             f"{folder} holds {present[0]}, which the run would replace. Choose another output_dir, or add --overwrite."
@@ -38,7 +54,10 @@ def check_unused(folder: Path, config: TrainConfig) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, config: TrainConfig) -> Iterator[None]:
+    """Keep other runs out of the folder, and refuse one that holds anything that this run would replace unasked."""
+    if folder.is_file():
+        raise UsageError(f"output_dir {folder} is a file. Give a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         # The loader workers of a killed run hold the lock for a few seconds more.
@@ -46,6 +65,9 @@ def locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise UsageError(f"Another run is writing to {folder}. Stop it, or choose another output_dir.") from None
     with lock:
+        _check_unused(folder, config)
+        if not config.resume:
+            (folder / REJECTS).unlink(missing_ok=True)
         yield
 
 
@@ -55,7 +77,7 @@ def begin(folder: Path, config: TrainConfig, resumed: bool) -> None:
     if not resumed:
         (folder / RECORD).unlink(missing_ok=True)
         (folder / METRICS).unlink(missing_ok=True)
-        for checkpoint in checkpoints(folder).values():
+        for checkpoint in folder.glob("checkpoint-*/"):
             remove(checkpoint)
     settings = config.as_dict() | {"resume": False, "overwrite": False}
     (folder / CONFIG).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
@@ -72,7 +94,7 @@ def finish(
         job.processor.save_pretrained(folder / "adapter")
         model = job.merged(folder / "adapter")
         weights = model.state_dict()
-    for stale in folder.glob("model*.safetensors*"):
+    for stale in [path for pattern in _WEIGHTS for path in folder.glob(pattern)]:
         stale.unlink()
     save_weights(model, weights, folder)
     job.processor.save_pretrained(folder)

@@ -66,7 +66,7 @@ def take_step(
         # AdamW passes over a missing gradient but not a zero one, and a text-only step gives either, by rank count.
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-    norm = accelerator.clip_grad_norm_(parameters, max_grad_norm or math.inf)
+    norm = accelerator.clip_grad_norm_(objective.parameters(), max_grad_norm or math.inf)
     loss, right = summed(accelerator, sum(loss for loss, _ in losses), sum(correct))
     grad_norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
     # With loss scaling, overflowing gradients are expected: the step is passed over and the scale falls.
@@ -119,4 +119,8 @@ def evaluate(
         settle_bad_rows(troubled, skipped)
     if not count:
         raise DataError("none of the held-out rows could be loaded", "Run hf-plm check on them.")
+    if not math.isfinite(loss):
+        raise UsageError(
+            f"The held-out loss is {loss}: the weights have diverged. Lower learning_rate, or use a wider precision."
+        )
     return {"loss": loss / count, "accuracy": correct / count}

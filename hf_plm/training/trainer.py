@@ -20,7 +20,14 @@ from hf_plm.models.attention import packed_attention_in
 from hf_plm.models.load import check_pair
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.processor import Example
-from hf_plm.training.plm import freeze_unused, labelled_loss, needs_tiles_always, plain_model, with_normalized_pixels
+from hf_plm.training.plm import (
+    freeze_unused,
+    labelled_loss,
+    needs_tiles_always,
+    plain_model,
+    recompute_in_timm_towers,
+    with_normalized_pixels,
+)
 
 
 class PLMTrainer(Trainer):
@@ -68,6 +75,8 @@ class PLMTrainer(Trainer):
             )
         check_pair(plain_model(self.model), processor)
         freeze_unused(self.model)
+        if self.args.activation_checkpointing:
+            recompute_in_timm_towers(self.model)
         self.data_collator = PLMCollator(processor, packing)
         self._share_prefix = share_prefix
         self._budget: dict[str, Any] = {

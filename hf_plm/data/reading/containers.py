@@ -1,6 +1,7 @@
 """The records in a file or dataset. What a file is comes from its content, not from its name."""
 
 import copy
+import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
@@ -19,6 +20,7 @@ from hf_plm.errors import DataError
 
 Records = Iterator[tuple[str, Any]]  # each row's place, and its value or a DataError
 ROWS_PER_READ = 64
+_JSON_START = re.compile(r'{|\[\s*([][{"]|$)')  # and not a title in brackets
 
 
 def file_records(path: Path, name: str, known_columns: Callable[[list[str]], int]) -> Records:
@@ -36,7 +38,7 @@ def file_records(path: Path, name: str, known_columns: Callable[[list[str]], int
             with open_text(path, name) as text:
                 start = text.read(4096).lstrip("\ufeff \t\r\n")
                 text.seek(0)
-                if start.startswith(("{", "[")) or (".json" in path.name and not _has_header(start, known_columns)):
+                if _JSON_START.match(start) or (".json" in path.name and not _has_header(start, known_columns)):
                     yield from json_rows(text, name)
                 elif start:
                     yield from csv_rows(text, name, known_columns)
@@ -97,9 +99,24 @@ def _tar_records(path: Path, name: str) -> Records:
         yield f"{place(name, number)} ({str(stem)!r})", value
 
 
+class _WholeHeader(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Any:
+        after_end_mark, archive.at_end_mark = getattr(archive, "at_end_mark", False), False
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            archive.at_end_mark = type(error).__name__ == "EOFHeaderError"
+            if archive.at_end_mark or (after_end_mark and type(error).__name__ == "EmptyHeaderError"):
+                raise
+            raise OSError(f"the archive is damaged or cut short at byte {archive.offset}") from None
+
+
 def _tar_files(path: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
     try:
-        with tarfile.open(path, "r|*") as archive:
+        with tarfile.open(path, "r|*", tarinfo=_WholeHeader, ignore_zeros=True) as archive:  # Archives may be joined.
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would remember every file.
                 inner = PurePosixPath(member.name)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import IO, Any
 
+from hf_plm.data.reading.notes import note
 from hf_plm.data.reading.text import MAX_ROW_CHARACTERS, check_decoded, place, row_too_large
+from hf_plm.data.reading.values import mapping_hint
 from hf_plm.errors import DataError, quoted
 
 _DELIMITERS = ",;\t|"
@@ -16,8 +18,11 @@ def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], in
     """Each row's place, and its cells by column or a `DataError`. `known_columns` tells the header from a title."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines_above, delimiter = _find_header(stream, name, known_columns)
+    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    if delimiter == "\t" and not _uses_quoting(stream, name):
+        dialect["quoting"] = csv.QUOTE_NONE
     stream.seek(0)
-    reader = csv.reader(islice(stream, lines_above, None), delimiter=delimiter, strict=True)
+    reader = csv.reader(islice(stream, lines_above, None), **dialect)
     header: list[str] = []
     row = 0
     while True:
@@ -36,7 +41,7 @@ def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], in
             )
             if spaced:  # Typed by hand as `a, b`: the space belongs to the separator.
                 lines_above += reader.line_num
-                reader = csv.reader(stream, delimiter=delimiter, strict=True, skipinitialspace=True)
+                reader = csv.reader(stream, skipinitialspace=True, **dialect)
             _check_header(header, known_columns, place(name, 1, line))
         elif any(cell.strip() for cell in cells) and _names(cells) != _names(header):
             row += 1
@@ -47,23 +52,47 @@ def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], in
             yield place(name, row, line), value
 
 
+def _uses_quoting(stream: IO[str], name: str) -> bool:
+    """Spreadsheets quote the cells of a TSV; in one that a script wrote, a quote is text like any other."""
+    stream.seek(0)
+    try:
+        swallowed = [
+            cell
+            for cells in csv.reader(stream, delimiter="\t", strict=True)
+            for cell in cells
+            if "\t" in cell and "\n" in cell
+        ]
+    except csv.Error:
+        return False
+    if swallowed:
+        note(
+            f"{name}: the quoted cell {quoted(swallowed[0])} holds tabs and line ends. If it is several rows, "
+            "remove its quotes."
+        )
+    return True
+
+
 def _names(cells: list[str]) -> list[str]:
     return [name for cell in cells if (name := cell.strip("\ufeff "))]
 
 
 def _find_header(stream: IO[str], name: str, known_columns: Callable[[list[str]], int]) -> tuple[int, str]:
     lines = [stream.readline(2**16) for _ in range(_HEADER_WITHIN_LINES)]
-    for known_at_least in (2, 1):
-        for number, line in enumerate(lines):
-            scores = {
-                delimiter: known_columns(next(csv.reader([line], delimiter=delimiter), [])) for delimiter in _DELIMITERS
-            }
-            best = max(scores, key=scores.__getitem__)
-            if scores[best] >= known_at_least:
-                return number, best
+    candidates = []
+    for number, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            cells = _names(next(csv.reader([line], delimiter=delimiter), []))
+            # A title may use the columns' words too, but among others.
+            if known := known_columns(cells):
+                candidates.append(
+                    (-known, len(cells) - known if known > 1 else 0, number, _DELIMITERS.index(delimiter))
+                )
+    if candidates:
+        *_, number, choice = min(candidates)
+        return number, _DELIMITERS[choice]
     raise DataError(
         f"no header with known columns was found; the file starts with {quoted(lines[0].strip())}",
-        'Name the columns question, answer and image, or map yours, as in columns={"question": "my_column"}.',
+        f"Name the columns question, answer and image. {mapping_hint('question')}",
         cause="unknown shape",
         origin=name,
     )
@@ -80,10 +109,11 @@ def _check_header(header: list[str], known_columns: Callable[[list[str]], int], 
 
 def _by_column(header: list[str], cells: list[str], delimiter: str) -> dict[str, str | None]:
     check_decoded("".join(cells))
-    unnamed = [cell for cell in cells[len(header) :] if cell.strip()]
+    named = max(index for index, column in enumerate(header, start=1) if column.strip())
+    unnamed = [cell for cell in cells[named:] if cell.strip()]
     if unnamed:
         raise DataError(
-            f"the row has {len(cells)} cells under {len(header)} columns; {quoted(unnamed[0])} is left over",
+            f"the row has {len(cells)} cells under {named} columns; {quoted(unnamed[0])} is left over",
             f"Put quotes around text that holds {delimiter!r}.",
             cause="broken CSV",
         )

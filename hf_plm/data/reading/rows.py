@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from PIL import Image
+
 from hf_plm.conversation import Conversation, Media, MediaKind, Message, tool_call_error
 from hf_plm.data.reading import shapes
+from hf_plm.data.reading.notes import note
 from hf_plm.data.reading.shapes import SHAPES, Attachment, Draft, Row, lower_keys
 from hf_plm.data.reading.values import (
+    IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
     as_bbox_map,
     as_box,
@@ -17,15 +21,17 @@ from hf_plm.data.reading.values import (
     as_number,
     as_text,
     bad_value,
+    mapping_hint,
     media_list,
 )
 from hf_plm.errors import DataError, UsageError, quoted
 from hf_plm.media.regions import BOX_TAG
 
 _MEDIA_COLUMNS: dict[MediaKind, tuple[str, ...]] = {
-    "image": ("images", "image", "image_path"),
-    "video": ("videos", "video", "video_path"),
+    "image": ("images", "image", "image_path", "image_file_name", "image_file_names"),
+    "video": ("videos", "video", "video_path", "video_file_name", "video_file_names"),
 }
+_MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 _TEXT_COLUMNS = frozenset(key for _, keys, _ in SHAPES for key in keys)
 COLUMNS = _TEXT_COLUMNS | {
     *(name for names in _MEDIA_COLUMNS.values() for name in names),
@@ -42,6 +48,9 @@ class RowReader:
             self._columns = {ours: theirs for theirs, ours in self._columns.items()}  # It can only be meant in reverse.
         if unknown := self._columns.keys() - COLUMNS:
             raise UsageError(f"columns maps {sorted(unknown)}. Its keys must be among: {', '.join(sorted(COLUMNS))}.")
+        self._never_seen = set(self._columns.values())
+        self._has_read = False
+        self._noted: set[Any] = set()
         # A mapped column wins over other spellings of the same thing, and over other shapes.
         self._hidden = {*self._columns, *self._columns.values()}
         for rivals in (
@@ -59,7 +68,8 @@ class RowReader:
         """The record's shape and conversation. Relative media paths start from `root`."""
         if not isinstance(record, Mapping):
             raise DataError(f"the row is {quoted(record)}", "Write each row as a JSON object.", cause="unknown shape")
-        row = self._renamed(lower_keys(record))
+        row = self._renamed(record)
+        self._has_read = True
         if name := next((name for name in ("audio", "audios") if media_list(row.get(name))), None):
             raise shapes.audio_error(f"the row has the {name} {quoted(row[name])}")
         if row.get("tools") not in (None, "", "[]", []):
@@ -69,20 +79,46 @@ class RowReader:
         if row.get("system") not in (None, "") and not any(draft.role == "system" for draft in drafts[:1]):
             drafts.insert(0, Draft("system", [as_text(row["system"], "system")]))
         media = _media(row, drafts, root)
+        if not media:
+            self._note_ignored_media(record, origin)
         if shape == shapes.CAPTION and not media:
             raise DataError(
                 f"the row has a caption but no image or video among its keys {quoted(list(record))}",
-                'Add an image, or map your column, as in columns={"image": "my_column"}.',
+                f"Add an image. {mapping_hint('image')}",
                 cause="unknown shape",
             )
         messages = tuple(_message(draft, alone=len(media) == 1) for draft in drafts)
         answers = shapes.accepted_answers(row) if shape == shapes.QUESTION_ANSWER else ()
         return shape, Conversation(messages, media, _regions(row, messages), answers, origin)
 
-    def _renamed(self, row: Row) -> Row:
-        mapped = {ours: row[theirs] for ours, theirs in self._columns.items() if theirs in row}
-        if not mapped:
+    def require_mapped_columns(self) -> None:
+        """Once all rows are read: a misspelt mapping would have gone unnoticed."""
+        if self._has_read and self._never_seen:
+            raise DataError(
+                f"columns maps {sorted(self._never_seen)}, which no row has",
+                "Check the spelling.",
+                cause="unknown shape",
+            )
+
+    def _note_ignored_media(self, record: Mapping[Any, Any], origin: str) -> None:
+        for key, value in record.items():
+            looks_like_media = isinstance(value, Image.Image) or (
+                isinstance(value, str) and value[-6:].lower().endswith(_MEDIA_SUFFIXES)
+            )
+            if looks_like_media and key not in self._noted and not self.known_columns([key]):
+                self._noted.add(key)
+                note(
+                    f"{origin}: {quoted(key)} holds {quoted(value)}, but is no known key, so such rows have no media. "
+                    f"{mapping_hint('image', key)}"
+                )
+
+    def _renamed(self, record: Mapping[Any, Any]) -> Row:
+        row = lower_keys(record)
+        present = self._columns and lower_keys(dict.fromkeys(record, True)).keys() & self._columns.values()
+        if not present:
             return row
+        self._never_seen -= present
+        mapped = {ours: row[theirs] for ours, theirs in self._columns.items() if theirs in row}
         return {name: value for name, value in row.items() if name not in self._hidden} | mapped
 
 
@@ -96,7 +132,7 @@ def _drafts(row: Row, record: Mapping[Any, Any]) -> tuple[str, list[Draft]]:
         )
     raise DataError(
         f"the row's keys {quoted(list(record))} fit no known shape",
-        'Use conversations, messages, or question and answer; or map yours, as in columns={"question": "my_column"}.',
+        f"Use conversations, messages, or question and answer. {mapping_hint('question')}",
         cause="unknown shape",
     )
 
@@ -118,12 +154,16 @@ def _media(row: Row, drafts: list[Draft], root: str) -> tuple[Media, ...]:
         raise DataError(f"a message of the {role} holds media", "Move it to a user turn.", cause="misplaced media")
     media = []
     for kind, column in _columns_media(row).items():
-        sources = [part.source for _, part in attached if part.kind == kind]
+        parts = [part for _, part in attached if part.kind == kind]
+        sources = [part.source for part in parts]
         blanks = sum(source is None for source in sources)
         if not sources:
             sources = column
         elif blanks == len(column):
-            rest = iter(column)
+            places = [str(part.place) for part in parts if part.source is None]
+            rest = iter(
+                [column[int(place)] for place in places] if set(places) == set(map(str, range(blanks))) else column
+            )
             sources = [next(rest) if source is None else source for source in sources]
         elif blanks or len(column) != len(sources):  # A column may repeat what the parts carry.
             raise DataError(

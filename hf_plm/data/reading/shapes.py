@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hf_plm.conversation import MediaKind, standard_role, tool_call_error
-from hf_plm.data.reading.values import as_list, as_number, as_text, bad_value, from_cell
+from hf_plm.conversation import LOSS_FLAGS, MediaKind, standard_role, tool_call_error
+from hf_plm.data.reading.values import as_list, as_number, as_text, bad_value, from_cell, mapping_hint, media_list
 from hf_plm.errors import DataError, quoted
 
 Row = dict[str, Any]  # with lower-case keys, and no null values
@@ -15,6 +15,7 @@ class Attachment(NamedTuple):
 
     kind: MediaKind
     source: Any = None
+    place: Any = None  # in that column, where the part names it
 
 
 class Draft(NamedTuple):
@@ -59,30 +60,40 @@ def _cauldron(row: Row) -> list[Draft]:
 
 
 def _prompt_completion(row: Row) -> list[Draft]:
-    def side(name: str, value: Any, role: str) -> list[Draft]:
-        return _messages(value, name) if isinstance(value, list) else [Draft(role, [as_text(value, name)])]
+    name, completion = _first(row, ("completion", *ANSWERS[:3]))
+    if isinstance(row.get("prompt"), list):
+        prompt = [draft._replace(loss=False) for draft in _messages(row["prompt"], "prompt")]
+    else:
+        prompt = _asking(row, "prompt")
+    return prompt + (
+        _messages(completion, name)
+        if isinstance(completion, list)
+        else [Draft("assistant", [as_text(completion, name)])]
+    )
 
-    prompt = [draft._replace(loss=False) for draft in side("prompt", row.get("prompt"), "user")]
-    return prompt + side(*_first(row, ("completion", *ANSWERS[:3])), "assistant")
 
-
-def _alpaca(row: Row) -> list[Draft]:
+def _asking(row: Row, name: str) -> list[Draft]:
+    """The row's history, then its question with any instruction before it and any input after it."""
     drafts = []
     for pair in as_list(row.get("history") or [], "history"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise bad_value("an item of history", pair, "[question, answer]")
         drafts += _exchange(pair[0], pair[1], ("a question in history", "an answer in history"))
-    pieces = (as_text(row[name], name) for name in ("instruction", "input") if name in row)
-    name, answer = _first(row, ("output", *ANSWERS[:2]))
-    return drafts + _exchange("\n".join(filter(None, pieces)), answer, ("instruction", name))
+    keys = [key for key in dict.fromkeys(("instruction", name, "input")) if key in row] or [name]
+    return [*drafts, Draft("user", ["\n".join(filter(None, (as_text(row.get(key), key) for key in keys)))])]
 
 
 def _question_answer(row: Row) -> list[Draft]:
-    question_name, question = _first(row, _QUESTIONS)
-    answer_name, answer = _first(row, ANSWERS)
-    if answer_name == "answers" or isinstance(answer, list | tuple):
+    """Alpaca's rows too."""
+    name, answer = _first(row, ("output", *ANSWERS) if "instruction" in row else ANSWERS)
+    if name == "answers":
         answer = next(iter(accepted_answers(row)), answer)
-    return _exchange(question, answer, (question_name, answer_name))
+    elif isinstance(answer, list | tuple) and len(answer) == 1:
+        (answer,) = answer
+    elif isinstance(answer, list | tuple):
+        remedy = f"Write it as text. If these are alternatives, call them answers. {mapping_hint('answers', name)}"
+        raise DataError(f"{name} is the list {quoted(answer)}", remedy, cause="bad value")
+    return [*_asking(row, _first(row, _QUESTIONS)[0]), Draft("assistant", [as_text(answer, name)])]
 
 
 def _caption(row: Row) -> list[Draft]:
@@ -92,13 +103,12 @@ def _caption(row: Row) -> list[Draft]:
 
 def accepted_answers(row: Row) -> tuple[str, ...]:
     """Where a row lists its answers, as DocVQA and VQA do, all of them. Training uses the first."""
-    name, answers = _first(row, ("answers", *ANSWERS))
-    if name == "answers":
-        answers = from_cell(answers)
+    answers = from_cell(row.get("answers"))
+    answers = answers.get("text") if isinstance(answers, Mapping) else answers  # as in SQuAD
     if not isinstance(answers, list | tuple):
         return ()
     return tuple(
-        as_text(one.get("answer") if isinstance(one, Mapping) else one, f"an item of {name}") for one in answers
+        as_text(one.get("answer") if isinstance(one, Mapping) else one, "an item of answers") for one in answers
     )
 
 
@@ -108,7 +118,7 @@ SHAPES: list[tuple[str, tuple[str, ...], Callable[[Row], list[Draft]]]] = [
     ("conversations", _CHATS[::2], _chat),
     ("messages", ("messages",), _chat),
     ("texts", ("texts",), _cauldron),
-    ("alpaca", ("instruction",), _alpaca),
+    ("alpaca", ("instruction",), _question_answer),
     (QUESTION_ANSWER, _QUESTIONS[:2], _question_answer),
     ("prompt and completion", ("prompt", "completion"), _prompt_completion),
     (QUESTION_ANSWER, ("input", *ANSWERS), _question_answer),
@@ -132,6 +142,7 @@ def _messages(value: Any, name: str) -> list[Draft]:
         parts: list[str | Attachment] = (
             list(_parts(content, label)) if isinstance(content, list | tuple) else [as_text(content, label)]
         )
+        parts[:0] = [Attachment("image", source) for source in media_list(message.get("images"))]
         drafts.append(Draft(role, parts, role != "assistant" or _has_loss(message, label)))
     return drafts
 
@@ -151,7 +162,7 @@ def _parts(content: list[Any] | tuple[Any, ...], label: str) -> Iterator[str | A
             )
         elif isinstance(kind, str) and kind in _PART_KINDS:
             own = _PART_KINDS[kind]
-            yield Attachment(own, _first(part, (own, f"{own}_url", "path", "url", "value"))[1])
+            yield Attachment(own, _first(part, (own, f"{own}_url", "path", "url", "value"))[1], part.get("index"))
         elif "audio" in str(kind):
             raise audio_error(f"{label} has the part {quoted(part)}")
         elif "tool" in str(kind):
@@ -165,7 +176,7 @@ def audio_error(problem: str) -> DataError:
 
 
 def _has_loss(message: Row, label: str) -> bool:
-    for name in ("loss", "weight", "loss_weight"):
+    for name in LOSS_FLAGS:
         value = message.get(name, True)
         weight = value if isinstance(value, bool) else as_number(value, f"{name} of {label}")
         if weight not in (0, 1):

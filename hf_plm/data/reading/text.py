@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import logging
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,9 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from hf_plm.data.reading.notes import note
 from hf_plm.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 
@@ -75,7 +73,7 @@ def _encoding(path: Path, name: str) -> str:
             cause="unknown encoding",
             origin=name,
         )
-    logger.warning("%s is not UTF-8, so it is read as Windows-1252. If accents look wrong, save it as UTF-8.", name)
+    note(f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, save it as UTF-8.")
     return "cp1252"
 
 

@@ -1,9 +1,11 @@
 """Single values in a row: text, numbers, lists, boxes and media."""
 
+import ast
 import base64
 import io
 import json
 import math
+import numbers
 import os
 from collections.abc import Mapping
 from decimal import Decimal
@@ -27,15 +29,25 @@ def bad_value(name: str, value: Any, expected: str) -> DataError:
     return DataError(f"{name} is {quoted(value)}", f"Write it as {expected}.", cause="bad value")
 
 
+def mapping_hint(ours: str, theirs: str = "my_column") -> str:
+    return (
+        f"To use another name, map it: --columns '{{{ours}: {theirs}}}', or columns={{{ours!r}: {theirs!r}}} in Python."
+    )
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # NaN is pandas' empty cell.
+
+
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         # Arrow stores UTF-8, which has no lone surrogates; the tokenizer would read them as U+FFFD too.
         return str(value) if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if _is_missing(value):
         raise DataError(f"{name} is null or missing", "Give it text, or remove the row.", cause="missing text")
     if isinstance(value, bool):
         return json.dumps(value)
-    if isinstance(value, int | float | Decimal):
+    if isinstance(value, numbers.Real | Decimal):
         return str(value)
     raise bad_value(name, value, "text")
 
@@ -50,8 +62,16 @@ def as_number(value: Any, name: str) -> float:
 
 
 def from_cell(value: Any) -> Any:
-    """A list or object that a table holds as JSON text."""
-    return parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    """A list or object that a table holds as text."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        return parse_json(value)
+    except DataError as error:
+        try:
+            return ast.literal_eval(value)  # pandas writes a list as Python would.
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise error from None
 
 
 def as_list(value: Any, name: str) -> list[Any]:
@@ -85,10 +105,10 @@ def as_bbox_map(value: Any) -> str | None:
 def media_list(value: Any) -> list[Any]:
     """A media column's items, whether it holds none, one or several."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        value = parse_json(value)
+        value = from_cell(value)
     if isinstance(value, list | tuple):
         return [] if all(item is None for item in value) else list(value)
-    return [] if value is None or (isinstance(value, str) and not value.strip()) else [value]
+    return [] if _is_missing(value) or (isinstance(value, str) and not value.strip()) else [value]
 
 
 def as_media(value: Any, kind: MediaKind, root: str) -> Media:
@@ -139,4 +159,4 @@ def _local_path(text: str, root: str) -> str:
     path = os.path.join(root, os.path.expanduser(text))  # noqa: PTH111, PTH118
     if "\\" in path and not os.path.exists(path):  # noqa: PTH110
         path = os.path.join(root, text.replace("\\", "/"))  # noqa: PTH118
-    return os.path.normpath(path)
+    return os.path.realpath(path) if ".." in text else os.path.normpath(path)  # After a link, .. leads elsewhere.

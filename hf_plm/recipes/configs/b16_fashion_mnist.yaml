@@ -4,9 +4,9 @@ task: classification
 model: google/vit-base-patch16-224
 data: /usr/share/datasets/fashion-mnist
 output_dir: runs/b16_fashion_mnist
-image_size: 80
+image_size: 96
 flip: false
-micro_batch_size: 24
+micro_batch_size: 32
 training_steps: 150
 warmup_steps: 20
 learning_rate: 2.0e-4

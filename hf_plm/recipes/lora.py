@@ -1,0 +1,39 @@
+"""LoRA for a PLM, through peft."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_plm.processor import PLMProcessor
+from hf_plm.recipes.setting import Setting
+
+
+def with_lora(setting: Setting, model: Any, processor: PLMProcessor, base: str | None) -> Any:
+    """The model, with adapters in its language model. `base` is where exactly these weights can be loaded from."""
+    from peft import LoraConfig, get_peft_model
+
+    config = setting.config
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if "language_model" in name and isinstance(module, torch.nn.Linear)
+    ]
+    if base and not (Path(base) / "adapter_config.json").exists():
+        base = str(Path(base).resolve()) if Path(base).exists() else base
+    elif setting.folder:
+        # An adapter names its base, and this one exists nowhere else.
+        base = "../base"
+        if setting.is_first_rank and not (config.resume and (setting.folder / "base" / "config.json").exists()):
+            model.save_pretrained(setting.folder / "base")
+            processor.save_pretrained(setting.folder / "base")
+    lora = LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        target_modules=rf".*language_model.*\.({'|'.join(sorted({name.rpartition('.')[2] for name in layers}))})",
+        modules_to_save=None if "projector" in (config.freeze or ()) else ["multi_modal_projector"],
+    )
+    torch.manual_seed(config.seed)
+    adapted = get_peft_model(model, lora)
+    adapted.peft_config["default"].base_model_name_or_path = base
+    return adapted

@@ -1,0 +1,52 @@
+"""What trains, but is probably not what was meant."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from hf_plm.conversation import Conversation, Media
+from hf_plm.errors import DataError, quoted
+from hf_plm.processor.visuals import read_header
+
+
+def doubts(conversation: Conversation) -> Iterator[DataError]:
+    """Raises if a header that it needs cannot be read."""
+    questions = "\n".join(text for role, text, _ in conversation.messages if role == "user")
+    tags = questions.count("<image>") + questions.count("<video>")
+    if tags and not conversation.media:
+        remedy = "The tag stays text. If the row has media under another key, map it with --columns."
+        yield DataError(
+            f"{quoted(questions)} has a media tag, but the row has no media", remedy, cause="tag without media"
+        )
+    elif tags > 1 and len(conversation.media) == 1:
+        remedy = "It appears once, at the start of the first tagged turn. Add the others, or remove their tags."
+        yield DataError(f"{quoted(questions)} has {tags} tags for one picture or video", remedy, cause="repeated tag")
+    if any(role == "assistant" and not text.strip() for role, text, _ in conversation.messages):
+        yield DataError("an answer is empty", "The model would learn to say nothing.", cause="empty answer")
+    if conversation.regions and conversation.media:
+        yield from _stray_boxes(json.loads(conversation.regions), conversation.media[0])
+    for media in conversation.media:
+        if media.kind == "video":
+            yield from _video_doubts(media)
+
+
+def _stray_boxes(regions: dict[str, Any], media: Media) -> Iterator[DataError]:
+    size = read_header(media).size
+    width, height = regions.get("width", size[0]), regions.get("height", size[1])
+    for x, y, w, h in regions["bbox"]:
+        if min(w, h) < 0 or x >= width or y >= height or x + w <= 0 or y + h <= 0:
+            remedy = "Boxes are [x, y, w, h] in pixels; if they were measured at another size, give width and height."
+            yield DataError(
+                f"the box {[x, y, w, h]} is not in the {width:g}×{height:g} picture", remedy, cause="stray box"
+            )
+
+
+def _video_doubts(media: Media) -> Iterator[DataError]:
+    header = read_header(media)
+    seconds = header.num_frames / header.fps
+    if seconds < 0.9 * header.promised_seconds - 1:
+        problem = f"the {media.name} plays for {seconds:.1f} s, but its header says {header.promised_seconds:.1f} s"
+        yield DataError(problem, "It may have been cut short; only what plays is used.", cause="short video")
+    if (last := max(map(int, json.loads(media.bbox_map or "{}")), default=0)) >= header.num_frames:
+        problem = f"bbox_map names frame {last}, but the {media.name} has {header.num_frames}"
+        yield DataError(problem, "Its keys count the video's frames from 0.", cause="stray box")
