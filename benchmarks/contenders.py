@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import multiprocessing
 import tempfile
 import time
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Outcome(NamedTuple):
 
 
 def run(name: str, work: Workload) -> Outcome:
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in any script.
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

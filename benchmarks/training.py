@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -44,12 +45,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario", nargs="?", default="mixed", choices=SCENARIOS)
     parser.add_argument("--size", default="small", choices=SIZES, help="1b has PLM-1B's shape, and needs a large GPU")
-    parser.add_argument("--rows", type=int, default=200 if on_gpu else 24)
+    parser.add_argument("--rows", type=int, help="by default, 200 on a GPU and 16 or 20 on a CPU")
     parser.add_argument("--batch-size", type=int, help="the peers' rows in a step; our token budget matches it")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="the contenders to run; the first is the one compared with")
     options = parser.parse_args()
     names = options.only or SCENARIOS[options.scenario]
+    options.rows = options.rows or (200 if on_gpu else 20 if options.scenario == "shared" else 16)
     print_setup("transformers", *["trl"] * any("TRL" in name for name in names))
 
     outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
@@ -73,6 +75,7 @@ def main() -> None:
             for name in names:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     outcomes[name].append(pool.submit(run, name, work).result())
+                print(f"{name}: {outcomes[name][-1].seconds:.1f} s", file=sys.stderr)
 
     print(f"{options.scenario}: {options.rows} rows, the {options.size} model, medians of {options.rounds} rounds")
     first = outcomes[names[0]]

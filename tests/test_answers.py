@@ -9,7 +9,6 @@ from helpers import read_jsonl, turns, write_jsonl
 
 from hf_plm import DataError, PLMCollator, PLMProcessor, TrainConfig, generate, load_model, train
 from hf_plm.scoring import scores
-from hf_plm.testing import tiny_model
 
 QUESTIONS = [
     "Two and two?",
@@ -58,7 +57,8 @@ def test_prompts_are_laid_out_as_in_training_for_every_kind_of_media(learned, me
 def test_batched_answers_equal_single_ones(learned, processor, media):
     model, unseen = load_model(learned[0]), ["Hm", {"question": "And this one?", "image": "coffee.jpg"}]
     single, batched = (
-        generate(model, processor, QUESTIONS + unseen, batch_size=size, max_new_tokens=8, media_root=media) for size in (1, 7)
+        generate(model, processor, QUESTIONS + unseen, batch_size=size, max_new_tokens=8, media_root=media)
+        for size in (1, 7)
     )
     assert batched == single
     assert len(set(single)) > 2

@@ -111,3 +111,16 @@ def test_what_metas_code_cannot_run_is_refused(cli, tmp_path, parts):
     for part in compose_model(parts / "llama", parts / "vit"):
         part.save_pretrained(tmp_path / "composed")
     assert "joins llama (default) and vit" in cli("convert", tmp_path / "composed", tmp_path / "meta", status=1)
+
+
+def test_another_perception_encoder_architecture_converts(cli, tmp_path):
+    model, processor = tiny_model(vision={"use_cls_token": False})
+    tower = model.config.vision_config
+    tower.architecture = "vit_pe_core_gigantic_patch14_448"
+    for name in ("class_token", "mlp_ratio", "use_abs_pos_emb"):
+        del tower.model_args[name]
+    for part in (type(model)(model.config), processor):
+        part.save_pretrained(tmp_path / "first")
+    cli("convert", tmp_path / "first", tmp_path / "meta")
+    inputs = {"input_ids": torch.tensor([[258] * 4 + [1]]), "pixel_values": torch.randn(1, 1, 3, 56, 56)}
+    torch.testing.assert_close(*(load_model(tmp_path / name)(**inputs).logits for name in ("first", "meta")))

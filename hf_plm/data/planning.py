@@ -5,7 +5,7 @@ replica. Only the last step may hold an empty list.
 """
 
 from bisect import bisect_left, insort
-from heapq import heapify, heappop, heappush, heapreplace
+from heapq import heappop, heappush, heapreplace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,34 +61,44 @@ def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
                 due_tiles += tiles[item]
                 due_rows += rows[item]
             item += 1
-        while arrived < count and (arrived < item or len(waiting) < _LOOKAHEAD + len(due)):
-            insort(waiting, keys[arrived])
-            arrived += 1
+        newest = max(item, arrived + _LOOKAHEAD + len(due) - len(waiting), arrived)
+        for key in keys[arrived:newest]:
+            insort(waiting, key)
+        arrived = newest
 
         step: Step = [[] for _ in range(replicas)]
         batches = [(0, replica, *limits) for replica in range(replicas)]  # a heap of work, replica and room left
         due.sort(reverse=True)
+        most_room = limits.tokens
         for key in due:
             item = last - key % count
-            length = tokens[item]
+            length, own_tiles, own_rows = tokens[item], tiles[item], rows[item]
+            if length > most_room:
+                continue
             too_full = []
             while batches:
                 work, replica, token_room, tile_room, row_room = batches[0]
-                if length <= token_room and tiles[item] <= tile_room and rows[item] <= row_room:
-                    room = token_room - length, tile_room - tiles[item], row_room - rows[item]
-                    heapreplace(batches, (work + length * length, replica, *room))
+                if length <= token_room and own_tiles <= tile_room and own_rows <= row_room:
+                    work += length * length
+                    heapreplace(
+                        batches, (work, replica, token_room - length, tile_room - own_tiles, row_room - own_rows)
+                    )
                     step[replica].append(item)
                     placed[item] = True
                     del waiting[bisect_left(waiting, key)]
                     break
                 too_full.append(heappop(batches))
-            if too_full:
-                batches += too_full
-                heapify(batches)
+            if not batches:  # Nothing had room; the items that follow are spared the search until one may fit.
+                most_room = max([batch[2] for batch in too_full])
+                batches = too_full  # Popped in order, it is a heap already.
+            else:
+                for batch in too_full:
+                    heappush(batches, batch)
 
         while batches:
             work, replica, token_room, tile_room, row_room = heappop(batches)
-            end = bisect_left(waiting, (token_room + 1) * count)
+            if not (end := bisect_left(waiting, (token_room + 1) * count)):
+                continue
             for position in range(end - 1, max(end - _GAP_CANDIDATES, 0) - 1, -1):
                 item = last - waiting[position] % count
                 if tiles[item] <= tile_room and rows[item] <= row_room:

@@ -111,6 +111,8 @@ class TokenBudgetSampler(Sampler[list[int]]):
             if steps:
                 steps = stretched(steps, self._min_steps)
             indices, edges = rows.tolist(), starts.tolist()
+            if len(indices) == len(edges) - 1:  # Groups of one; this is a second quicker for a million.
+                return [[[indices[group] for group in batch] for batch in step] for step in steps]
             return [
                 [[row for group in batch for row in indices[edges[group] : edges[group + 1]]] for batch in step]
                 for step in steps

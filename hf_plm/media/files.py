@@ -1,6 +1,7 @@
 """Finding a picture's or video's bytes."""
 
 import io
+import os
 import unicodedata
 from pathlib import Path
 from typing import BinaryIO
@@ -18,9 +19,9 @@ def open_media(media: Media) -> BinaryIO:
     if media.data is not None:
         return io.BytesIO(media.data)
     try:
-        for path in map(Path, spellings(media.path)):
-            if path.is_file():
-                return path.open("rb")
+        for path in spellings(media.path):
+            if os.path.isfile(path):  # noqa: PTH113  # pathlib would take as long as reading the header.
+                return open(path, "rb")  # noqa: PTH123
     except OSError as error:
         raise unreadable(media, error.strerror) from None
     raise DataError(

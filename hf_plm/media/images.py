@@ -92,11 +92,16 @@ def image_tiles(
     return cut_tiles(image, tile_size, choose_grid(*image.size, tile_size, max_tiles, tiling))
 
 
+def empty_tiles(count: int, tile_size: int) -> torch.Tensor:
+    """Colours lie side by side in memory, as the resize leaves them: sorting them into planes takes longer than it."""
+    return torch.empty(count, tile_size, tile_size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+
+
 def cut_tiles(image: Image.Image, tile_size: int, grid: Grid | None, out: torch.Tensor | None = None) -> torch.Tensor:
     """The tiles of an RGB picture, written into `out` if it is given."""
     columns, rows = grid or (0, 0)
     if out is None:
-        out = torch.empty(1 + columns * rows, 3, tile_size, tile_size, dtype=torch.uint8)
+        out = empty_tiles(1 + columns * rows, tile_size)
     pixels = torch.from_numpy(np.array(image)).unsqueeze(0).permute(0, 3, 1, 2)
     out[0] = _resize(pixels, tile_size, tile_size)
     if grid:
@@ -113,4 +118,4 @@ def _resize(pixels: torch.Tensor, width: int, height: int) -> torch.Tensor:
 def normalized(tiles: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
     """uint8 [..., 3, S, S] as the float32 that a tower takes, on the same device."""
     shift, scale = (255 * torch.tensor([mean, std]).view(2, 3, 1, 1)).to(tiles.device, non_blocking=True)
-    return tiles.float().sub_(shift).div_(scale)
+    return tiles.to(torch.float32, memory_format=torch.contiguous_format, copy=True).sub_(shift).div_(scale)

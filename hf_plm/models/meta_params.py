@@ -3,7 +3,8 @@
 import copy
 from typing import Any
 
-from transformers import LlamaConfig, PerceptionLMConfig, TimmWrapperConfig
+import torch
+from transformers import AutoModel, LlamaConfig, PerceptionLMConfig, TimmWrapperConfig
 
 from hf_plm.errors import UsageError
 
@@ -41,14 +42,6 @@ _VISION = (
     ("use_ln_pre", "use_pre_transformer_norm", True),
     ("use_ln_post", "use_post_transformer_norm", False),
 )
-_TOWER_DEFAULTS = {
-    "embed_dim": 1024,
-    "depth": 23,
-    "num_heads": 16,
-    "init_values": 0.1,
-    "class_token": True,
-    "img_size": 448,
-}
 
 _Table = tuple[tuple[str, str, Any], ...]
 
@@ -91,20 +84,50 @@ def config_from_params(params: dict[str, Any]) -> PerceptionLMConfig:
     )
 
 
+def _tower_settings(vision: TimmWrapperConfig) -> dict[str, Any]:
+    """Read off the built tower, because a config holds only what differs from its architecture's defaults."""
+    with torch.device("meta"):
+        tower = AutoModel.from_config(vision).timm_model
+    block, patches, given = tower.blocks[0], tower.patch_embed, vision.model_args or {}
+    if tuple(tower.rope.ref_feat_shape or patches.grid_size) != tuple(patches.grid_size):
+        raise UsageError(
+            "The tower's rotary embedding is scaled from another size, which Meta's code cannot do. "
+            "Keep it in transformers' layout."
+        )
+    return {
+        "embed_dim": tower.embed_dim,
+        "depth": len(tower.blocks),
+        "num_heads": block.attn.num_heads,
+        "mlp_ratio": given.get("mlp_ratio", block.mlp.fc1.out_features / tower.embed_dim),
+        "patch_size": patches.patch_size[0],
+        "img_size": patches.img_size[0],
+        "init_values": None if block.gamma_1 is None else given.get("init_values", 0.1),
+        "class_token": tower.cls_token is not None,
+        "use_abs_pos_emb": tower.pos_embed is not None,
+        "use_pre_transformer_norm": hasattr(tower.norm_pre, "weight"),
+        "use_post_transformer_norm": hasattr(tower.norm, "weight"),
+    }
+
+
 def params_from_config(config: PerceptionLMConfig) -> dict[str, Any]:
     text, vision = config.text_config, config.vision_config
     rope = text.rope_parameters
     architecture = getattr(vision, "architecture", vision.model_type)
-    if text.model_type != "llama" or architecture != TOWER or rope["rope_type"] not in ("default", "llama3"):
+    if (
+        text.model_type != "llama"
+        or not architecture.startswith("vit_pe_")
+        or rope["rope_type"] not in ("default", "llama3")
+    ):
         raise UsageError(
-            f"Meta's layout holds a Llama with plain or Llama 3 rotary embeddings and a {TOWER} tower, but this model "
+            "Meta's layout holds a Llama with plain or Llama 3 rotary embeddings and a Perception Encoder, "
+            "but this model "
             f"joins {text.model_type} ({rope['rope_type']}) and {architecture}. Keep it in transformers' layout."
         )
     params = copy.deepcopy(
         getattr(config, "meta_params", None) or {"model": {"vision_model": {"use_ln_post": False, "pool_type": "none"}}}
     )
     model = params["model"]
-    tower: dict[str, Any] = _TOWER_DEFAULTS | (vision.model_args or {})
+    tower = _tower_settings(vision)
     text_values = text.to_dict() | {"tie_word_embeddings": config.tie_word_embeddings}
     if text.head_dim * text.num_attention_heads == text.hidden_size:
         del text_values["head_dim"]
@@ -119,11 +142,11 @@ def params_from_config(config: PerceptionLMConfig) -> dict[str, Any]:
             for name, ours, default in table
             if ours in values and (name in section or values[ours] != default or not hasattr(config, "meta_params"))
         }
-    model["vision_model"].setdefault("patch_size", 14)
-    model["vision_model"].setdefault("mlp_ratio", 4.0)
-    model["vision_model"]["image_size"] = (
-        tower["img_size"] if isinstance(tower["img_size"], int) else tower["img_size"][0]
-    )
+    model["vision_model"] |= {
+        "image_size": tower["img_size"],
+        "patch_size": tower["patch_size"],
+        "mlp_ratio": tower["mlp_ratio"],
+    }
     model["pooling_ratio"] = config.projector_pooling_ratio
     if _feed_forward_size(model) != text.intermediate_size:
         model["multiple_of"] = text.intermediate_size

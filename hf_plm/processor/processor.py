@@ -17,7 +17,7 @@ from hf_plm.conversation import Conversation, Media, Message, conversations_in
 from hf_plm.errors import DataError, UsageError, require_at_least, require_choice
 from hf_plm.hub import HUB_OPTIONS
 from hf_plm.media.geometry import TILINGS, choose_grid, frame_indices
-from hf_plm.media.images import cut_tiles, normalized
+from hf_plm.media.images import cut_tiles, empty_tiles, normalized
 from hf_plm.media.regions import BOX_TAG, write_boxes
 from hf_plm.processor.folder import read_settings, write_settings
 from hf_plm.processor.visuals import Header, Visual, read_header, store_visuals, stored_visuals
@@ -252,7 +252,7 @@ class PLMProcessor:
         return out
 
     def empty_tiles(self, count: int) -> torch.Tensor:
-        return torch.empty(count, 3, self.tile_size, self.tile_size, dtype=torch.uint8)
+        return empty_tiles(count, self.tile_size)
 
     def normalize(self, tiles: torch.Tensor) -> torch.Tensor:
         """uint8 tiles as the float32 that the tower takes, on the same device."""

@@ -27,7 +27,8 @@ from hf_plm.hub import read_json
 from hf_plm.media.images import cut_tiles, normalized, read_image
 from hf_plm.models.compose import resize_positions, tower_pixels
 from hf_plm.models.load import load_whole
-from hf_plm.recipes.setting import Setting, evaluation_feed, noise_picture, weights_digest
+from hf_plm.recipes.setting import Setting, evaluation_feed, weights_digest
+from hf_plm.recipes.trial import random_pictures
 from hf_plm.training.job import Job
 from hf_plm.training.loss import Sums
 
@@ -81,7 +82,7 @@ def build(setting: Setting, model: Any, image_processor: Any) -> Job:
             model,
             saved_processor,
             loss,
-            setting.trial_feed(_random_rows(batch_size, model.config.num_labels), collate),
+            setting.trial_feed(random_pictures(batch_size, model.config.num_labels), collate),
             None,
             identity,
         )
@@ -207,10 +208,3 @@ def _loss(
     )
     summed = partial(cross_entropy, logits, reduction="sum", label_smoothing=smoothing if model.training else 0)
     return Sums(share * summed(labels) + (1 - share) * summed(labels.roll(1)), (logits.argmax(1) == labels).sum())
-
-
-def _random_rows(count: int, classes: int) -> list[dict[str, Any]]:
-    random = np.random.default_rng(0)
-    return [
-        {"image": noise_picture(random), "label": int(random.integers(classes)), "row": row + 1} for row in range(count)
-    ]

@@ -28,7 +28,8 @@ from hf_plm.models.attention import packed_attention_in
 from hf_plm.models.generate import answer_batch, last_prompts
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.processor import Example
-from hf_plm.recipes.conversation import collate_for, conversation_loss, sampler_for
+from hf_plm.recipes.conversation import conversation_loss
+from hf_plm.recipes.conversation_data import collate_for, sampler_for
 from hf_plm.recipes.opening import open_examples, open_model, open_processor
 from hf_plm.recipes.setting import evaluation_feed
 from hf_plm.scoring import scores

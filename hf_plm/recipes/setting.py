@@ -89,11 +89,6 @@ def batch_limits(config: BatchConfig, max_length: int) -> dict[str, Any]:
     }
 
 
-def noise_picture(random: np.random.Generator) -> bytes:
-    """A 32 × 32 picture file, for a trial run."""
-    return b"P6 32 32 255\n" + random.bytes(32 * 32 * 3)
-
-
 def weights_digest(model: nn.Module) -> str:
     """Tells one starting model from another, by its shapes and a sample of its weights."""
     digest = xxhash.xxh3_64()

@@ -43,6 +43,7 @@ class Loop:
         self._saved_step = progress.step
         self._signal = 0
         self._shortened = 0
+        self._has_trained = bool(checkpoint)
 
         job.model.float().train()
         if checkpoint:
@@ -69,6 +70,8 @@ class Loop:
                 if interrupted := self._after_step():
                     return TrainResult(self._folder, progress.step, self._log.latest, interrupted)
                 started = time.perf_counter()
+            if not self._has_trained:
+                raise DataError("no row could be loaded, so nothing was trained", "Run hf-plm check on the data.")
             metrics = self._log.latest | {"peak_memory": peak_memory(accelerator.device)}
             if folder := self._folder:
                 weights = gather_weights(accelerator, self._objective)
@@ -87,20 +90,18 @@ class Loop:
     def _step(self, microbatches: list[Microbatch], started: float) -> None:
         step, config, total_steps = self._progress.step, self._config, self._job.feed.total_steps
         waited = time.perf_counter() - started
-        columns = zip(
-            *(
-                (one.num_targets, one.num_tokens, len(one.origins), one.shortened, bool(one.errors or one.fatal))
-                for one in microbatches
-            ),
-            strict=True,
-        )
-        targets, tokens, rows, shortened, trouble = summed(self._accelerator, *map(sum, columns))
+        counts = [
+            (one.num_targets, one.num_tokens, len(one.origins), one.shortened, bool(one.errors or one.fatal))
+            for one in microbatches
+        ]
+        targets, tokens, rows, shortened, trouble = summed(self._accelerator, *map(sum, zip(*counts, strict=True)))
         self._shortened += int(shortened)
         if trouble:
             settle_bad_rows(microbatches, self._skipped)
         self._progress.step += 1
         if not targets:  # Every row of the step was skipped.
             return
+        self._has_trained = True
         share = rate_share(step, total_steps, config)
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * share
@@ -115,18 +116,9 @@ class Loop:
             config.max_grad_norm,
         )
         seconds = time.perf_counter() - started
-        speed = {"tokens_per_second": tokens / seconds, "seconds": seconds, "seconds_waiting": waited}
-        self._log.step(
-            step,
-            {
-                **metrics,
-                "learning_rate": config.learning_rate * share,
-                "rows": int(rows),
-                "targets": int(targets),
-                **speed,
-            },
-            seconds,
-        )
+        metrics |= {"learning_rate": config.learning_rate * share, "rows": int(rows), "targets": int(targets)}
+        metrics |= {"tokens_per_second": tokens / seconds, "seconds": seconds, "seconds_waiting": waited}
+        self._log.step(step, metrics, seconds)
 
     def _after_step(self) -> int:
         """Evaluate and save when it is time. Returns the signal, if one reached any rank."""
@@ -137,7 +129,7 @@ class Loop:
             return bool(interval) and progress.step % interval == 0
 
         is_best = self._job.eval_feed is not None and (is_last or due(config.eval_every)) and self._evaluate()
-        # The last step's weights become the output, so they need no checkpoint but for being asked for.
+        # If the last step is the best, the output holds its weights.
         if due(config.save_every) or (is_best and config.save_every and not is_last):
             self._save()
         signals = summed(self._accelerator, self._signal == signal.SIGINT, self._signal == signal.SIGTERM)
@@ -182,14 +174,12 @@ class Loop:
         precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
         resumed = f", from step {self._progress.step}" if self._progress.step else ""
         self._log.say(
-            f"Training {trained:,} of {sum(map(torch.numel, parameters)):,} parameters for "
-            f"{self._job.feed.total_steps:,} "
-            f"steps{resumed}, on {accelerator.num_processes} × {accelerator.device.type} in {precision}."
+            f"Training {trained:,} of {sum(map(torch.numel, parameters)):,} parameters "
+            f"for {self._job.feed.total_steps:,} steps{resumed}, "
+            f"on {accelerator.num_processes} × {accelerator.device.type} in {precision}."
         )
 
     def _conclude(self, metrics: dict[str, Any]) -> None:
-        if "loss" not in metrics and self._accelerator.is_main_process:
-            raise DataError("no row could be loaded, so nothing was trained", "Run hf-plm check on the data.")
         if self._shortened:
             self._log.say(f"{self._shortened:,} of the streamed rows were shortened.")
         if self._log.rows_skipped and self._folder:

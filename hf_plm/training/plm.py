@@ -19,6 +19,10 @@ def part_of(parameter_name: str) -> str:
     return "projector" if "multi_modal_projector" in parameter_name else "language"
 
 
+def trained_parts(model: nn.Module) -> set[str]:
+    return {part_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def plain_model(model: Any) -> Any:
     """The transformers model, inside its peft wrapper if it has one."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -40,7 +44,7 @@ def recompute_in_timm_towers(model: nn.Module) -> None:
 
 def needs_tiles_always(model: nn.Module, ranks: int) -> bool:
     """Whether a batch of text alone would leave other ranks waiting for gradients, or reach no trained weight."""
-    trained = {part_of(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = trained_parts(model)
     return "language" not in trained or (ranks > 1 and trained != {"language"})
 
 
