@@ -9,6 +9,7 @@ import av
 import numpy as np
 import skimage.data
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -101,3 +102,10 @@ def gradients(model, loss):
     return {
         name: torch.zeros_like(one) if one.grad is None else one.grad.clone() for name, one in model.named_parameters()
     }
+
+
+def saved(settings):
+    """The config as a YAML file beside its output folder."""
+    path = Path(f"{settings.output_dir}.yaml")
+    path.write_text(yaml.safe_dump(settings.as_dict()))
+    return path

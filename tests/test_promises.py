@@ -5,6 +5,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from dataclasses import fields, is_dataclass
 
@@ -26,7 +27,7 @@ METHODS = {
 def parameters(function):
     """Each parameter as it would be written, with a star before those that must be named."""
     return [
-        "*" * (one.kind == one.KEYWORD_ONLY) + str(one.replace(annotation=one.empty))
+        "*" * (one.kind == one.KEYWORD_ONLY) + re.sub(" at 0x\\w+", "", str(one.replace(annotation=one.empty)))
         for one in inspect.signature(function).parameters.values()
     ]
 

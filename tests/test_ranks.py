@@ -8,8 +8,7 @@ import subprocess
 import sys
 
 import pytest
-import yaml
-from helpers import ROOT, assert_same_weights, command, read_jsonl, turns, write_jsonl
+from helpers import ROOT, assert_same_weights, command, read_jsonl, saved, turns, write_jsonl
 from trainer_rank import run
 
 from hf_plm import EvaluateConfig, evaluate, train
@@ -34,43 +33,11 @@ def run_all(*commands, status=0):
     return output
 
 
-def two_nodes(launcher, *program):
-    port = free_port()
-    if launcher == "torchrun":
-        start = [
-            "torch.distributed.run",
-            "--nnodes",
-            2,
-            "--nproc-per-node",
-            1,
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            port,
-            "--node-rank",
-        ]
-    else:
-        start = [
-            "accelerate.commands.launch",
-            "--cpu",
-            "--num_machines",
-            2,
-            "--num_processes",
-            2,
-            "--main_process_ip",
-            "127.0.0.1",
-            "--main_process_port",
-            port,
-            "--machine_rank",
-        ]
-    return [[sys.executable, "-m", *start, node, *program] for node in range(2)]
-
-
-def saved(settings):
-    path = f"{settings.output_dir}.yaml"
-    with open(path, "w") as stream:  # noqa: PTH123
-        yaml.safe_dump(settings.as_dict(), stream)
-    return path
+def two_nodes(*program):
+    """Two torchrun launchers, each with one rank."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return [[*launcher, "--node-rank", node, *program] for node in range(2)]
 
 
 def column(folder, name):
@@ -98,7 +65,7 @@ def test_two_ranks_equal_one_process(config, awkward, tmp_path, launcher, option
     if launcher == "replication":
         output = run_all(command("train", "--config", file, "--replication-factor", 2))
     else:
-        output = run_all(*two_nodes(launcher, "-m", "hf_plm", "train", "--config", file))
+        output = run_all(*two_nodes("-m", "hf_plm", "train", "--config", file))
     train(config("one", **options, gradient_accumulation=2))
     for name in ("rows", "loss", "grad_norm", "eval_loss"):
         assert column(tmp_path / "two", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-4)
@@ -116,7 +83,7 @@ def test_a_bad_picture_on_one_rank_stops_all_with_one_message(config, awkward):
     assert "Traceback" not in output
 
 
-def test_a_stream_is_shared_among_ranks_and_workers(config, tmp_path):
+def test_accelerate_launch_shares_a_stream_among_ranks_and_workers(config, tmp_path):
     data = write_jsonl(
         tmp_path / "rows.jsonl",
         [{"conversations": turns("q", "a")} if index % 3 else {"bad": index} for index in range(48)],
@@ -124,7 +91,10 @@ def test_a_stream_is_shared_among_ranks_and_workers(config, tmp_path):
     settings = config(
         data=data, streaming=True, stream_buffer=12, num_workers=2, training_steps=2, max_tokens=4000, on_error="skip"
     )
-    run_all(command("train", "--config", saved(settings), "--replication-factor", 2))
+    # With no GPU in sight, accelerate's several-GPU launcher starts CPU ranks.
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
+    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    assert "on 2 × cpu" in run_all([*launcher, "-m", "hf_plm", "train", "--config", saved(settings)])
     assert sum(column(tmp_path / "run", "rows")) == 32
     assert len(read_jsonl(tmp_path / "run/rejects.jsonl")) == 16
 
@@ -177,7 +147,7 @@ def test_sharded_ranks_equal_one_process_and_resume_its_checkpoint(config, data_
     (shutil.copytree(tmp_path / "one-full", tmp_path / "resumed") / "training_state.json").unlink()
     cases |= {"resumed": {"resume": True}, "half": {"precision": "fp16", "freeze": ["vision"]}}
     files = [saved(config(name, **common, **options)) for name, options in cases.items()]
-    run_all(*two_nodes("torchrun", ROOT / "tests" / "sharded_rank.py", *files))
+    run_all(*two_nodes(ROOT / "tests" / "sharded_rank.py", *files))
     for sharded, alone in (("full", "one-full"), ("resumed", "one-full"), ("lora", "one-lora")):
         assert_same_weights(tmp_path / sharded, tmp_path / alone, 2e-4)
         assert column(tmp_path / sharded, "eval_loss") == pytest.approx(column(tmp_path / alone, "eval_loss"), rel=1e-4)

@@ -9,8 +9,7 @@ import subprocess
 import time
 
 import pytest
-import yaml
-from helpers import assert_same_weights, command, read_jsonl, turns, write_jsonl
+from helpers import assert_same_weights, command, read_jsonl, saved, turns, write_jsonl
 
 from hf_plm import UsageError, load_model, train
 
@@ -26,11 +25,8 @@ def with_dropout(plm_folder, tmp_path_factory):
 
 
 def start(settings, *flags):
-    file = f"{settings.output_dir}.yaml"
-    with open(file, "w") as stream:  # noqa: PTH123
-        yaml.safe_dump(settings.as_dict(), stream)
     return subprocess.Popen(
-        command("train", "--config", file, *flags),
+        command("train", "--config", saved(settings), *flags),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -101,13 +101,12 @@ class Video:
     def count_frames(self) -> int:
         if not self._has_times:
             self._rewind()
-            return sum(bool(packet.size) for packet in self._container.demux(self._stream))
+            return sum(bool(packet.size) for packet in self._packets())
         seconds = (self._container.duration or 0) / av.time_base
         end = self._start + (seconds + 1) * self.fps * self._ticks_per_frame
         times: list[float] = []
         if self._format in _EXACT_PACKET_TIMES and self._seek(end):
-            packets = self._container.demux(self._stream)
-            times = [packet.pts for packet in packets if packet.pts is not None and not packet.is_discard]
+            times = [packet.pts for packet in self._packets() if packet.pts is not None and not packet.is_discard]
         last = max(times or (time for time, _ in self._play_from(end)))
         return round((last - self._start) / self._ticks_per_frame) + 1
 
@@ -163,9 +162,13 @@ class Video:
         self.close()
         self._open()
 
+    def _packets(self) -> Iterator["av.Packet[av.VideoStream]"]:
+        # A file that was cut short ends in half a packet, which a player drops.
+        return (packet for packet in self._container.demux(self._stream) if not packet.is_corrupt)
+
     def _decode(self, from_start: bool) -> Iterator[_Timed]:
         time = -self._ticks_per_frame if from_start else None
-        for frame in self._container.decode(self._stream):
+        for frame in (frame for packet in self._packets() for frame in packet.decode()):
             # AVI stores no display times, and FFmpeg's guesses are out of order; its decoding times are not.
             stamp = frame.dts if self._format == "avi" else frame.pts
             if stamp is not None and self._has_times:
