@@ -46,6 +46,7 @@ SIZES: dict[str, dict[str, Any]] = {
 class Workload:
     data: Path
     size: str
+    tile_size: int
     batch_size: int
     workers: int
     checkpointing: bool
@@ -63,7 +64,13 @@ def run(name: str, work: Workload) -> Outcome:
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, processor = tiny_model(llama3_tokenizer(), max_tiles=16, tiling="fit", max_length=11520, **SIZES[work.size])
+    model, processor = tiny_model(
+        llama3_tokenizer(),
+        max_tiles=16,
+        tiling="fit",
+        max_length=11520,
+        **SIZES[work.size] | {"tile_size": work.tile_size},
+    )
     examples = prepare_dataset(work.data, processor)
     # As many optimizer steps as the peers take, give or take the last.
     steps = math.ceil(len(examples) / work.batch_size)

@@ -47,26 +47,27 @@ def main() -> None:
     parser.add_argument("--size", default="small", choices=SIZES, help="1b has PLM-1B's shape, and needs a large GPU")
     parser.add_argument("--rows", type=int, help="by default, 200 on a GPU and 16 or 20 on a CPU")
     parser.add_argument("--batch-size", type=int, help="the peers' rows in a step; our token budget matches it")
+    parser.add_argument(
+        "--tile-size", type=int, help="by default 224 for the small model, so that the peers fit in memory"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="the contenders to run; the first is the one compared with")
     options = parser.parse_args()
     names = options.only or SCENARIOS[options.scenario]
     options.rows = options.rows or (200 if on_gpu else 20 if options.scenario == "shared" else 16)
+    tile_size = options.tile_size or SIZES[options.size]["tile_size"]
     print_setup("transformers", *["trl"] * any("TRL" in name for name in names))
 
     outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_DATASETS_CACHE"] = folder
         data = Path(folder, "rows.jsonl")
-        data.write_text(
-            "\n".join(
-                map(json.dumps, rows(options.scenario, options.rows, SIZES[options.size]["tile_size"], Path(folder)))
-            )
-        )
+        data.write_text("\n".join(map(json.dumps, rows(options.scenario, options.rows, tile_size, Path(folder)))))
         large = options.size == "1b"
         work = Workload(
             data,
             options.size,
+            tile_size,
             options.batch_size or (4 if large else 8),
             workers=8 if on_gpu else 1,
             checkpointing=large,
