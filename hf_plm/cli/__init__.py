@@ -1,5 +1,6 @@
 """`hf-plm`: arguments in, exit status out. Nothing slow is imported until a command runs."""
 
+import io
 import json
 import logging
 import os
@@ -97,6 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"hf-plm {__version__}" if name == "--version" else _overview())
         return 0
     end_with_launcher()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character should not end the run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name not in COMMANDS:
             raise UsageError(

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 import numpy as np
 
-_MOST_BINS = 14
+_MOST_BINS, _NARROWEST = 14, 10
 
 
 class Bin(TypedDict):
@@ -17,7 +17,7 @@ class Bin(TypedDict):
 def histogram(lengths: np.ndarray) -> list[Bin]:
     if not len(lengths):
         return []
-    rough = max(int(np.ptp(lengths)) / _MOST_BINS, 1)
+    rough = max(int(np.ptp(lengths)) / _MOST_BINS, _NARROWEST)
     power = 10 ** math.floor(math.log10(rough))
     width = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     first = int(lengths.min()) // width
