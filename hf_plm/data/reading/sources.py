@@ -41,8 +41,8 @@ def parts_of(source: Source, split: str | None = None, streaming: bool = False) 
         return _dataset_parts(source, split, "the dataset", Path.cwd())
     if isinstance(source, str | os.PathLike):
         return _named_parts(os.fspath(source), split, streaming)
-    if hasattr(source, "iterrows"):  # a pandas table
-        return parts_of(source.to_dict("records"))  # type: ignore[attr-defined]
+    if hasattr(source, "iterrows") and hasattr(source, "to_dict"):  # a pandas table
+        return parts_of(source.to_dict("records"))
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise DataError(f"the data is a {type(source).__name__}", "Give a path, a Dataset or a list of rows.")
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
