@@ -11,23 +11,23 @@ from wrapt import register_post_import_hook
 from hf_plm.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hf_plm.batching.collate import PLMCollator as PLMCollator
+    from hf_plm.batching.samplers import TokenBudgetSampler as TokenBudgetSampler
+    from hf_plm.batching.sequences import SequenceCollator as SequenceCollator
+    from hf_plm.batching.sequences import SequenceLengthSampler as SequenceLengthSampler
+    from hf_plm.batching.sequences import crop_seq as crop_seq
+    from hf_plm.commands.evaluate import evaluate as evaluate
+    from hf_plm.commands.generate import generate as generate
+    from hf_plm.commands.train import train as train
     from hf_plm.config import EvaluateConfig as EvaluateConfig
     from hf_plm.config import TrainConfig as TrainConfig
-    from hf_plm.data.collate import PLMCollator as PLMCollator
     from hf_plm.data.prepare import prepare_dataset as prepare_dataset
     from hf_plm.data.read import read_conversations as read_conversations
-    from hf_plm.data.samplers import TokenBudgetSampler as TokenBudgetSampler
-    from hf_plm.data.sequences import SequenceCollator as SequenceCollator
-    from hf_plm.data.sequences import SequenceLengthSampler as SequenceLengthSampler
-    from hf_plm.data.sequences import crop_seq as crop_seq
     from hf_plm.errors import DataError as DataError
     from hf_plm.errors import UsageError as UsageError
     from hf_plm.models.compose import compose_model as compose_model
     from hf_plm.models.load import load_model as load_model
     from hf_plm.processor import PLMProcessor as PLMProcessor
-    from hf_plm.recipes.evaluate import evaluate as evaluate
-    from hf_plm.recipes.generate import generate as generate
-    from hf_plm.recipes.train import train as train
     from hf_plm.tokenizer import Llama3Tokenizer as Llama3Tokenizer
     from hf_plm.tokenizer import PLMTokenizedSample as PLMTokenizedSample
     from hf_plm.tokenizer import PLMTokenizer as PLMTokenizer
@@ -37,21 +37,21 @@ if TYPE_CHECKING:
 _MODULES = {
     "EvaluateConfig": "config",
     "TrainConfig": "config",
-    "PLMCollator": "data.collate",
+    "PLMCollator": "batching.collate",
     "prepare_dataset": "data.prepare",
     "read_conversations": "data.read",
-    "TokenBudgetSampler": "data.samplers",
-    "SequenceCollator": "data.sequences",
-    "SequenceLengthSampler": "data.sequences",
-    "crop_seq": "data.sequences",
+    "TokenBudgetSampler": "batching.samplers",
+    "SequenceCollator": "batching.sequences",
+    "SequenceLengthSampler": "batching.sequences",
+    "crop_seq": "batching.sequences",
     "DataError": "errors",
     "UsageError": "errors",
     "compose_model": "models.compose",
     "load_model": "models.load",
     "PLMProcessor": "processor",
-    "evaluate": "recipes.evaluate",
-    "generate": "recipes.generate",
-    "train": "recipes.train",
+    "evaluate": "commands.evaluate",
+    "generate": "commands.generate",
+    "train": "commands.train",
     "Llama3Tokenizer": "tokenizer",
     "PLMTokenizedSample": "tokenizer",
     "PLMTokenizer": "tokenizer",

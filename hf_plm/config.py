@@ -1,34 +1,14 @@
 """Settings, which are also the flags and YAML keys. This module imports nothing slow, so that `--help` is quick."""
 
-import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
-from hf_plm.errors import UsageError, require_at_least, require_choice
+from hf_plm.errors import UsageError
+from hf_plm.settings import Settings, setting
 
 CONVERSATION, CLASSIFICATION, MASKED_LM = TASKS = ("conversation", "classification", "masked-lm")
 PARTS = ("vision", "projector", "language")
 RANDOM_DATA = "random"
-
-
-def setting(
-    default: Any,
-    help: str,
-    *,
-    tasks: tuple[str, ...] = TASKS,
-    at_least: float | None = None,
-    choices: tuple[str, ...] = (),
-    decides_result: bool = True,
-) -> Any:
-    """A field. One that `decides_result` may not change when a run is resumed."""
-    metadata = {
-        "help": help,
-        "tasks": tasks,
-        "at_least": at_least,
-        "choices": choices,
-        "decides_result": decides_result,
-    }
-    return field(default=default, metadata=metadata)
 
 
 def _chat(default: Any, help: str, **options: Any) -> Any:
@@ -41,39 +21,6 @@ def _vision(default: Any, help: str, **options: Any) -> Any:
 
 def _operation(default: Any, help: str, **options: Any) -> Any:
     return setting(default, help, decides_result=False, **options)
-
-
-@dataclass(kw_only=True)
-class Settings:
-    """Fields made by `setting`, checked as it describes them."""
-
-    def __post_init__(self) -> None:
-        for item in fields(self):
-            value = getattr(self, item.name)
-            if isinstance(value, os.PathLike):
-                setattr(self, item.name, os.fspath(value))
-            if value is not None and item.metadata["at_least"] is not None:
-                require_at_least(item.metadata["at_least"], **{item.name: value})
-            if value is not None and item.metadata["choices"]:
-                for one in value if isinstance(value, list | tuple) else [value]:
-                    require_choice(item.name, one, item.metadata["choices"])
-
-    def as_dict(self) -> dict[str, Any]:
-        """Plain values, for YAML. Data that is held in memory is left out."""
-        values = {item.name: getattr(self, item.name) for item in fields(self)}
-        for name in values.keys() & {"data", "eval_data"}:
-            if isinstance(values[name], list | tuple) and all(
-                isinstance(one, str | os.PathLike) for one in values[name]
-            ):
-                values[name] = list(map(os.fspath, values[name]))
-            elif not isinstance(values[name], str):
-                values[name] = None
-        return values
-
-    def require(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) is None:
-                raise UsageError(f"{name} is not set. Give --{name.replace('_', '-')}, or put it in the config.")
 
 
 @dataclass(kw_only=True)
@@ -104,6 +51,9 @@ class DataConfig(ModelConfig):
     """Which rows are read, and how."""
 
     data: Any = _operation(None, "Files, folders, globs or Hub datasets.")
+    datasets_yaml: str | None = _chat(
+        None, "Meta's datasets.yaml, which gives the names used in data.", decides_result=False
+    )
     media_root: str | None = _chat(None, "Where media paths start; by default, at the data file.", decides_result=False)
     columns: dict[str, str] | None = setting(
         None, "Our column names and yours, as in '{question: q, answer: a}'.", tasks=(CONVERSATION, CLASSIFICATION)
@@ -161,9 +111,6 @@ class GenerateConfig(ModelConfig):
 class BatchConfig(SkippingConfig):
     """How rows become batches."""
 
-    datasets_yaml: str | None = _chat(
-        None, "Meta's datasets.yaml, which gives the names used in data.", decides_result=False
-    )
     max_tokens: int | None = setting(
         None,
         "The most tokens in a microbatch; by default max_length, unless micro_batch_size is set.",
@@ -260,12 +207,18 @@ class TrainConfig(BatchConfig):
         self.freeze, self.report_to = (
             [names] if isinstance(names, str) else list(names or ()) or None for names in (self.freeze, self.report_to)
         )
+        self._check_values()
+        self._check_combinations()
+
+    def _check_values(self) -> None:
         for item in fields(self):
-            if self.task not in item.metadata["tasks"] and getattr(self, item.name) != item.default:
+            if self.task not in (item.metadata["tasks"] or TASKS) and getattr(self, item.name) != item.default:
                 raise UsageError(f"{item.name} does not apply to the task {self.task}. Leave it out.")
         for name in ("eval_share", "final_rate_share", "min_crop_share", "label_smoothing", "mask_share"):
             if getattr(self, name) > 1 or (name == "eval_share" and self.eval_share == 1):
                 raise UsageError(f"{name} is {getattr(self, name)}. It is a share, between 0 and 1.")
+
+    def _check_combinations(self) -> None:
         clashes = {
             "resume and overwrite": self.resume and self.overwrite,
             "eval_share and eval_data or eval_split": self.eval_share
@@ -277,6 +230,14 @@ class TrainConfig(BatchConfig):
         }
         if clash := next((name for name, present in clashes.items() if present), None):
             raise UsageError(f"These settings exclude each other: {clash}. Leave one out.")
+        frozen = {*(self.freeze or ()), *["vision"] * bool(self.lora_rank)}
+        if frozen == set(PARTS):
+            raise UsageError("Every part is frozen, so there is nothing to train. Take one out of freeze.")
+        for part in frozen - {"language"}:
+            if getattr(self, f"{part}_learning_rate") is not None:
+                raise UsageError(
+                    f"{part}_learning_rate is set, but freeze or lora_rank keeps that part fixed. Leave it out."
+                )
         if self.streaming and not self.training_steps:
             raise UsageError("A stream has no known length. Set training_steps.")
 

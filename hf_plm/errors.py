@@ -1,7 +1,6 @@
 """Errors that are the user's to mend. The command line prints them without a traceback."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 _SHORT = reprlib.Repr()
@@ -73,24 +72,3 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
     """The settings that `before` records and `now` gives another value, in words; empty if there are none."""
     changed = (name for name in before if before[name] != now.get(name))
     return "; ".join(f"{name} was {quoted(before[name])} and is now {quoted(now.get(name))}" for name in changed)
-
-
-def tensor_mismatch(
-    source: object,
-    missing: Iterable[str],
-    extra: Iterable[str],
-    misshapen: Iterable[tuple[str, Sequence[int], Sequence[int]]],
-) -> UsageError | None:
-    """The error for tensors that are not the model's. `misshapen` holds name, found shape and expected shape."""
-    shapes = [f"{name} is {list(found)}, not {list(expected)}" for name, found, expected in misshapen]
-    groups = {"missing": sorted(missing), "extra": sorted(extra), "misshapen": sorted(shapes)}
-    problems = [
-        f"{len(names)} {kind} ({', '.join(names[:5])}{', …' * (len(names) > 5)})"
-        for kind, names in groups.items()
-        if names
-    ]
-    if not problems:
-        return None
-    return UsageError(
-        f"The tensors in {source} do not fit its settings: {'; '.join(problems)}. Check that the files belong together."
-    )

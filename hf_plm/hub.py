@@ -1,10 +1,10 @@
 """Files of a model that is either a folder or a Hub repository."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_plm.errors import UsageError
+from hf_plm.records import parse_json_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -50,10 +50,11 @@ def _is_cached(source: str, hub_options: dict[str, Any]) -> bool:
 
 def read_json(source: str, name: str, **hub_options: Any) -> dict[str, Any] | None:
     path = find_file(source, name, **hub_options)
-    try:
-        return None if path is None else json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON ({error}). Save or download it again.") from None
+    return None if path is None else parse_json_file(path)
+
+
+def model_type_of(source: str) -> str | None:
+    return (read_json(source, "config.json") or {}).get("model_type")
 
 
 class MetaCheckpoint(NamedTuple):

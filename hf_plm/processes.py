@@ -1,14 +1,22 @@
 """This process and its machine."""
 
 import os
+import signal
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 LAUNCHER_VARIABLE = "HF_PLM_LAUNCHER"
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def end_with_launcher() -> None:
@@ -21,3 +29,15 @@ def end_with_launcher() -> None:
 
     if launcher := os.environ.pop(LAUNCHER_VARIABLE, None):
         threading.Thread(target=watch, args=(int(launcher),), daemon=True).start()
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Send Ctrl-C and SIGTERM to the handler for a while. Python lets only the main thread do that."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

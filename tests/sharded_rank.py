@@ -21,6 +21,6 @@ def sharding_accelerator(precision, fsdp, **options):
 
 
 if __name__ == "__main__":
-    with patch("hf_plm.recipes.train.start_accelerator", sharding_accelerator):
+    with patch("hf_plm.commands.train.start_accelerator", sharding_accelerator):
         for file in sys.argv[1:]:
             train(TrainConfig(**yaml.safe_load(Path(file).read_text())))

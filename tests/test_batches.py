@@ -14,10 +14,12 @@ from transformers import AutoProcessor, MistralConfig, MistralModel
 from hf_plm import PLMCollator, load_model, prepare_dataset
 from hf_plm.conversation import Conversation, Media, Message
 from hf_plm.models.attention import packed_attention_in
+from hf_plm.processor.encoding import Encoder
 from hf_plm.recipes.conversation import conversation_loss
 from hf_plm.testing import get_random_microbatch
+from hf_plm.testing.microbatches import masked_token_loss
 from hf_plm.training import loss as loss_module
-from hf_plm.training.loss import head_loss, masked_token_loss
+from hf_plm.training.loss import head_loss
 
 
 def row_by_row(model, processor, rows):
@@ -163,7 +165,7 @@ def test_sharing_a_prefix_changes_no_loss_and_no_gradient(shared_model, processo
             Message("assistant", f"x{answer}"),
         )
         conversations.append(Conversation(messages, attached))
-    examples = list(processor.encode_each(conversations))
+    examples = list(map(Encoder(processor).example, conversations))
     assert_same_training(
         shared_model,
         lean_loss(shared_model, processor, examples, share_prefix=True),

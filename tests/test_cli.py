@@ -1,12 +1,14 @@
 """The usual slips each get one clear message, and the demo runs."""
 
+import json
 import os
+import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from helpers import SMOLLM2, command, read_jsonl, run_python
+from helpers import SMOLLM2, command, read_jsonl, run_python, write_jsonl
 
 from hf_plm.cli import COMMANDS
 
@@ -124,3 +126,45 @@ def test_the_demo_says_what_to_download(cli, tmp_path, monkeypatch):
     printed = cli("demo", "--output-dir", tmp_path / "demo", status=1)
     assert f"hf download {SMOLLM2} --local-dir SmolLM2-135M-Instruct" in printed
     assert "hf download facebook/dinov2-small" in printed
+
+
+@pytest.fixture
+def without_weights(plm_folder, tmp_path):
+    return shutil.copytree(plm_folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["check", "inspect", "prepare", "train", "evaluate", "generate"])
+def test_every_command_refuses_a_mismatch_before_it_reads_weights_or_rows(cli, without_weights, tmp_path, name):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"never": "read"}])
+    arguments = [name, "--model", without_weights, *(["--prompt", "q"] if name == "generate" else ["--data", rows])]
+    arguments += ["--output-dir", tmp_path / "out"] * (name in ("prepare", "train"))
+    assert "cannot take tile_size 112" in cli(*arguments, "--tile-size", 112, status=1)
+    assert "belongs to another model" in cli(*arguments, "--tokenizer", SMOLLM2, status=1)
+
+
+def test_a_bad_row_is_found_before_the_weights_are_read(cli, without_weights, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"image": "gone.jpg", "text": "t"}])
+    for command_line in (["train", "--output-dir", tmp_path / "run"], ["evaluate"]):
+        assert "row 1: the image" in cli(*command_line, "--model", without_weights, "--data", rows, status=1)
+
+
+def test_parts_that_do_not_fit_are_refused_before_their_weights_are_read(cli, parts, data_file, tmp_path):
+    bare = shutil.copytree(parts, tmp_path / "parts", ignore=shutil.ignore_patterns("*.safetensors"))
+    arguments = ["train", "--data", data_file, "--output-dir", tmp_path / "run", "--vision-model", bare / "timm"]
+    assert "cannot take tile_size 112" in cli(*arguments, "--model", bare / "llama", "--tile-size", 112, status=1)
+    # A smaller vocabulary would fit the embeddings, and train without a sign.
+    assert "another model" in cli(*arguments, "--model", SMOLLM2, "--tokenizer", bare / "llama", status=1)
+
+
+def test_check_and_inspect_take_the_config_and_the_mix_of_a_run(cli, plm_folder, data_file, media, tmp_path):
+    write_jsonl(tmp_path / "more.jsonl", [{"image": "coffee.jpg", "text": "A cup."}])
+    (tmp_path / "datasets.yaml").write_text(f"more: {{annotation: more.jsonl, root_dir: {media}}}")
+    (run := tmp_path / "run.yaml").write_text(
+        f"model: {plm_folder}\ndata: [{data_file}:3, more:1]\ndatasets_yaml: {tmp_path / 'datasets.yaml'}\n"
+        "max_tiles: 2\nlearning_rate: 1e-3\n"
+    )
+    report = json.loads(cli("check", "--config", run, "--json").out)
+    assert (report["rows"]["kept"], report["settings"]["max_tiles"]) == (13, 2)
+    assert "A cup." in cli("inspect", "--config", run, "--rows", 13)
+    assert "Did you mean learning_rate?" in cli("check", "--config", "{learnig_rate: 1}", status=1)
+    assert "holds no weights" in cli("prepare", f"{data_file}:2", "--output-dir", tmp_path / "out", status=1)

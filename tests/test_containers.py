@@ -10,12 +10,14 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, DatasetDict
 from helpers import turns, write_jsonl, write_video
 
 from hf_plm import DataError, prepare_dataset, read_conversations
-from hf_plm.data.reading import json_rows
+from hf_plm.reading import json_rows
 
 PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -179,7 +181,7 @@ def test_webdataset(tmp_path, media, processor, mode):
         ("foo,bar\n1,2\n", "no header with known columns.*'foo,bar'"),
         ("question,answer\nПривет,мир\n".encode("cp1251"), "not text in UTF-8, UTF-16 or Windows-1252"),
         (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}', "row 6: the byte 0xe9"),
-        (gzip.compress(JSONL.encode() * 50)[:-30], "the file cannot be read"),
+        (gzip.compress(JSONL.encode() * 50, mtime=0)[:-30], "the file cannot be read"),
         (b"PK\x03\x04", "spreadsheet"),
         ("", "the data is empty"),
         (" [ ] ", "the data is empty"),
@@ -267,3 +269,9 @@ def test_a_folder_gives_one_split_and_names_what_it_leaves_out(tmp_path, caplog)
     assert pairs(tmp_path, split="val") == PAIRS[1:2]
     with pytest.raises(DataError, match="has no splits"):
         pairs(tmp_path / "extra.jsonl", split="val")
+
+
+def test_a_float32_answer_reads_as_it_was_written(tmp_path):
+    table = pa.table({"question": ["q", "q"], "answer": pa.array([1.1, 2.5e-3], pa.float32())})
+    pq.write_table(table, tmp_path / "rows.parquet")
+    assert [row[1]["content"] for row in read_conversations(tmp_path / "rows.parquet")["messages"]] == ["1.1", "0.0025"]

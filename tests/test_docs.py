@@ -63,7 +63,7 @@ def test_example_commands_have_valid_flags(workspace):
     assert len(commands) > 15
     for name, *arguments in commands:
         command = COMMANDS[name]
-        assert isinstance(parse_settings(name, "", command.settings, command.positionals, arguments), command.settings)
+        assert isinstance(parse_settings(name, command, arguments), command.settings)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

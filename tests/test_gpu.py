@@ -13,7 +13,7 @@ from hf_plm.decoding import batch_to_device, batch_to_sample, sample_to_batch
 from hf_plm.models.attention import _kernel_works, packed_attention_in
 from hf_plm.recipes.conversation import conversation_loss
 from hf_plm.testing import get_random_microbatch
-from hf_plm.training.loss import masked_token_loss
+from hf_plm.testing.microbatches import masked_token_loss
 
 pytestmark = pytest.mark.gpu
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from hf_plm import DataError, PLMCollator, PLMProcessor, PLMTokenizer, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation, Media, Message
 from hf_plm.data.splitting import held_out_rows, media_groups
+from hf_plm.processor.encoding import Encoder
 
 
 def picture_row(name="a.png", *texts):
@@ -57,7 +58,7 @@ def test_length_and_image_tokens_equal_what_is_collated(processor, media, names,
     processor = replace(processor, **settings)
     messages = tuple(Message(("user", "assistant")[index % 2], text) for index, text in enumerate(texts))
     attached = tuple(Media("video" if name.endswith("mp4") else "image", str(media / name)) for name in names)
-    (example,) = processor.encode_each([Conversation(messages, attached)])
+    example = Encoder(processor).example_or_error(Conversation(messages, attached))
     if isinstance(example, DataError):
         assert example.cause == "too long"
         return
@@ -205,3 +206,13 @@ def test_mismatched_use_is_refused(processor, examples, data_file):
         processor.encode_batch({"conversations": [turns("q", "a")]})
     with pytest.raises(UsageError, match="multiple of the patch size"):
         replace(processor, tile_size=50)
+
+
+def test_prepared_data_outlives_a_setting_that_changes_no_id(cli, plm_folder, data_file, tmp_path):
+    cli("prepare", data_file, "--model", plm_folder, "--output-dir", tmp_path / "prepared")
+    processor = PLMProcessor.from_pretrained(plm_folder)
+    processor.tokenizer.eos_token = processor.tokenizer.pad_token = "<|eot_id|>"
+    assert len(prepare_dataset(tmp_path / "prepared", processor)) == 12
+    processor.tokenizer.bos_token = "<|reserved_special_token_5|>"
+    with pytest.raises(UsageError, match="first_token was"):
+        prepare_dataset(tmp_path / "prepared", processor)

@@ -99,24 +99,18 @@ def test_accelerate_launch_shares_a_stream_among_ranks_and_workers(config, tmp_p
     assert len(read_jsonl(tmp_path / "run/rejects.jsonl")) == 16
 
 
-def test_evaluation_gives_the_same_result_on_two_ranks(plm_folder, data_file, tmp_path):
+def test_evaluation_gives_the_same_result_on_two_ranks(plm_folder, data_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     options = {"max_tokens": 600, "batch_size": 5, "max_new_tokens": 4, "precision": "fp32"}
-    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
-    output = run_all(
-        command(
-            "evaluate",
-            data_file,
-            "--model",
-            plm_folder,
-            *flags,
-            "--predictions",
-            tmp_path / "two.jsonl",
-            "--replication-factor",
-            2,
+    one, two = (
+        evaluate(
+            EvaluateConfig(
+                model=plm_folder, data=data_file, predictions=tmp_path / name, replication_factor=ranks, **options
+            )
         )
+        for name, ranks in (("one.jsonl", 1), ("two.jsonl", 2))
     )
-    alone = evaluate(EvaluateConfig(model=plm_folder, data=data_file, predictions=tmp_path / "one.jsonl", **options))
-    assert json.loads(output[output.index("{\n") : output.index("}\n") + 1]) == pytest.approx(alone, rel=1e-5)
+    assert two == pytest.approx(one, rel=1e-5)
     assert read_jsonl(tmp_path / "two.jsonl") == read_jsonl(tmp_path / "one.jsonl")
 
 

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import threading
 import time
 
 import pytest
@@ -195,7 +196,7 @@ def test_changes_are_refused_by_name_and_nothing_is_overwritten_unasked(config, 
         train(config("project"))
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model", "metrics.jsonl", "checkpoint-7"])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.model", "metrics.jsonl", "checkpoint-7", "base"])
 def test_a_strangers_file_is_not_replaced(config, tmp_path, name):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / name).touch()
@@ -212,3 +213,28 @@ def test_overwriting_spares_other_files_and_the_starting_model(config, tmp_path)
     train(config(training_steps=1, overwrite=True))
     assert (run / "model_best.safetensors").exists()
     assert not (run / "rejects.jsonl").exists()
+
+
+def test_an_interrupted_launcher_returns_its_result(config, tmp_path):
+    def interrupt():
+        while not ((tmp_path / "run/metrics.jsonl").exists() and (tmp_path / "run/metrics.jsonl").stat().st_size):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    result = train(config(micro_batch_size=1, training_steps=10_000, replication_factor=2))
+    assert result.interrupted == signal.SIGTERM
+    assert [path.name for path in result.output_dir.glob("checkpoint-*")] == [f"checkpoint-{result.steps}"]
+
+
+def test_an_adapter_warns_of_a_changed_base_and_names_a_missing_one(config, plm_folder, tmp_path, caplog):
+    base = shutil.copytree(plm_folder, tmp_path / "start")
+    run = train(config(model=base, lora_rank=2, training_steps=1)).output_dir
+    load_model(run / "adapter", dtype="bfloat16")
+    assert "other weights" not in caplog.text
+    shutil.copy(run / "model.safetensors", base)
+    load_model(run / "adapter")
+    assert "has other weights than when the adapter" in caplog.text
+    shutil.rmtree(base)
+    with pytest.raises(UsageError, match=r"an adapter for the model .*start', which is not there"):
+        load_model(run / "adapter")

@@ -23,7 +23,7 @@ from transformers import (
 )
 
 from hf_plm import SequenceCollator, SequenceLengthSampler, TrainConfig, UsageError, crop_seq, train
-from hf_plm.data.reading.fasta import sequence_records
+from hf_plm.reading.fasta import sequence_records
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rows that do not fit")
 
@@ -140,7 +140,7 @@ def test_the_length_sampler_is_stable_in_both_directions():
     [
         b">a\nMKVL\n>b x\nAAG\n",
         b"; note\r\n>a\r\nmk\r\nvl*\r\n\r\n>b\r\nAA G",
-        gzip.compress(b">a\nMKVL\n>b\nAAG"),
+        gzip.compress(b">a\nMKVL\n>b\nAAG", mtime=0),
         b"\xef\xbb\xbfMKVL\n\nAAG\n",
     ],
 )

@@ -12,8 +12,9 @@ from PIL import Image
 
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
-from hf_plm.data.reading.json_rows import parse_json
-from hf_plm.data.reading.rows import COLUMNS, RowReader
+from hf_plm.processor.encoding import Encoder
+from hf_plm.reading.json_rows import parse_json
+from hf_plm.reading.rows import COLUMNS, RowReader
 
 CLEAN = {"image": "coffee.jpg", "conversations": turns("<image>\nWhat?", "A mug.")}
 ANSWER = {"role": "assistant", "content": "A mug."}
@@ -308,6 +309,6 @@ def test_any_json_value_gives_an_example_or_a_data_error(processor, media, value
             assert error.remedy
             continue
         assert isinstance(conversation, Conversation)
-        (example,) = processor.encode_each([conversation])
+        example = Encoder(processor).example_or_error(conversation)
         if not isinstance(example, DataError):
             assert PLMCollator(processor)([example])["input_ids"].shape == (1, example["length"])

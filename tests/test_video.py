@@ -11,7 +11,7 @@ from hf_plm import DataError, PLMCollator, prepare_dataset
 from hf_plm.conversation import Media
 from hf_plm.media import frame_indices
 from hf_plm.media.video import Video, open_video
-from hf_plm.processor.visuals import stored_visuals
+from hf_plm.processor.example import stored_visuals
 
 
 def chosen_frames(processor, **row):

@@ -1,94 +1,30 @@
 """`hf-plm`: arguments in, exit status out. Nothing slow is imported until a command runs."""
 
 import io
-import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
-from typing import Any, NamedTuple
 
 from hf_plm import config
-from hf_plm.cli.arguments import parse_settings, suggestion
+from hf_plm.cli.arguments import Command, parse_settings, suggestion
 from hf_plm.errors import RanksFailed, UsageError, quoted
-from hf_plm.processes import end_with_launcher
+from hf_plm.processes import end_with_launcher, is_first_rank
 from hf_plm.terminal import inert
 from hf_plm.version import __version__
 
-
-def _train(settings: config.TrainConfig) -> int:
-    from hf_plm.recipes.train import train
-
-    signal = train(settings).interrupted
-    return signal and 128 + signal
-
-
-def _evaluate(settings: config.EvaluateConfig) -> int:
-    from hf_plm.recipes.evaluate import evaluate
-    from hf_plm.training.launch import is_launched, launch
-
-    if settings.replication_factor > 1 and not is_launched():
-        launch("evaluate", settings)
-        return 0
-    results = evaluate(settings)
-    if _is_first_rank():
-        print(json.dumps(results, indent=2))
-        if settings.generate:
-            print(f"Each answer is in {settings.predictions}.", file=sys.stderr)
-    return 0
-
-
-def _convert(settings: config.ConvertConfig) -> int:
-    settings.require("source", "target")
-    from hf_plm.models.convert import convert
-
-    layout = convert(settings.source or "", Path(settings.target or "").expanduser(), settings.to)
-    print(f"Wrote {settings.target} in the {layout} layout.")
-    return 0
-
-
-def _recipe(module: str, function: str) -> Callable[[Any], int]:
-    return lambda settings: getattr(import_module(f"hf_plm.recipes.{module}"), function)(settings)
-
-
-class Command(NamedTuple):
-    summary: str
-    settings: type[config.Settings]
-    run: Callable[[Any], int]
-    positionals: tuple[str, ...] = ()  # settings that may be given without their flag
-
-
 COMMANDS = {
-    "demo": Command(
-        "Train a small model on shipped pictures, in a few minutes.", config.DemoConfig, _recipe("demo", "run_demo")
-    ),
+    "demo": Command("Train a small model on shipped pictures, in a few minutes.", config.DemoConfig),
     "check": Command(
-        "Find everything that is wrong with some data.",
-        config.CheckConfig,
-        _recipe("data_commands", "run_check"),
-        ("data",),
+        "Find everything that is wrong with some data.", config.CheckConfig, ("data",), config.TrainConfig
     ),
-    "inspect": Command(
-        "Show rows as the model will see them.",
-        config.InspectConfig,
-        _recipe("data_commands", "run_inspect"),
-        ("data",),
-    ),
-    "prepare": Command(
-        "Save a prepared dataset for train.", config.PrepareConfig, _recipe("data_commands", "run_prepare"), ("data",)
-    ),
-    "train": Command("Train a PLM, a vision tower or a masked model.", config.TrainConfig, _train),
-    "evaluate": Command(
-        "Measure a PLM's loss and answers on held-out data.", config.EvaluateConfig, _evaluate, ("data",)
-    ),
-    "generate": Command(
-        "Answer a question, or fill in masks.", config.GenerateConfig, _recipe("generate", "run_generate"), ("prompt",)
-    ),
-    "convert": Command(
-        "Convert between Meta's layout and transformers'.", config.ConvertConfig, _convert, ("source", "target")
-    ),
+    "inspect": Command("Show rows as the model will see them.", config.InspectConfig, ("data",), config.TrainConfig),
+    "prepare": Command("Save a prepared dataset for train.", config.PrepareConfig, ("data",)),
+    "train": Command("Train a PLM, a vision tower or a masked model.", config.TrainConfig),
+    "evaluate": Command("Measure a PLM's loss and answers on held-out data.", config.EvaluateConfig, ("data",)),
+    "generate": Command("Answer a question, or fill in masks.", config.GenerateConfig, ("prompt",)),
+    "convert": Command("Convert between Meta's layout and transformers'.", config.ConvertConfig, ("source", "target")),
 }
 
 
@@ -105,10 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise UsageError(
                 f"There is no command {quoted(name)}.{suggestion(name, COMMANDS)} hf-plm --help lists them."
             )
-        command = COMMANDS[name]
-        settings = parse_settings(f"hf-plm {name}", command.summary, command.settings, command.positionals, rest)
+        settings = parse_settings(f"hf-plm {name}", COMMANDS[name], rest)
         _set_up_logging()
-        return command.run(settings)
+        return import_module(f"hf_plm.commands.{name}").run(settings)
     except RanksFailed as error:
         if error.status < 0:
             print(f"Error: {error}", file=sys.stderr)
@@ -117,15 +52,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (UsageError, OSError) as error:
-        if _is_first_rank() or not isinstance(error, UsageError):
+        if is_first_rank() or not isinstance(error, UsageError):
             print(inert(f"Error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def _overview() -> str:
@@ -142,7 +73,7 @@ class _InertHandler(logging.Handler):
 def _set_up_logging() -> None:
     logger = logging.getLogger("hf_plm")
     logger.handlers = [_InertHandler()]
-    logger.setLevel(logging.INFO if _is_first_rank() else logging.ERROR)
-    if not (sys.stderr.isatty() and _is_first_rank()):  # In a log file, a progress bar is a page of noise.
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    if not (sys.stderr.isatty() and is_first_rank()):  # In a log file, a progress bar is a page of noise.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -5,33 +5,35 @@ import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import Field, fields
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonargparse
 import yaml
 
-from hf_plm.config import Settings
 from hf_plm.errors import UsageError, quoted
+from hf_plm.settings import Settings, flag
+
+
+class Command(NamedTuple):
+    summary: str
+    settings: type[Settings]
+    positionals: tuple[str, ...] = ()  # settings that may be given without their flag
+    shares_config_with: type[Settings] = Settings  # whose YAML files it takes too, passing over what it has no use for
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1))
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _takes_many(item: Field[Any]) -> bool:
     return item.type in (Any, list[str] | None)
 
 
-def parse_settings(
-    program: str, summary: str, settings_class: type[Settings], positionals: Sequence[str], arguments: Sequence[str]
-) -> Settings:
-    known = {item.name: item for item in fields(settings_class)}
-    parser = _flag_parser(program, summary, known.values(), positionals)
+def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> Settings:
+    known = {item.name: item for item in fields(command.settings)}
+    parser = _flag_parser(program, command.summary, known.values(), command.positionals)
     namespace, unknown = parser.parse_known_args(arguments)
     given = vars(namespace)
     flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
@@ -39,15 +41,17 @@ def parse_settings(
         raise UsageError(
             f"{program} has no option {flags[0]}.{suggestion(flags[0], map(flag, known))} --help lists them."
         )
-    for name in positionals:
+    for name in command.positionals:
         if unknown and name not in given:
             given[name], unknown = (unknown, []) if _takes_many(known[name]) else (unknown[0], unknown[1:])
     if unknown:
         raise UsageError(
             f"{program} does not expect {quoted(unknown[0])}. Put its flag before it, and quote text with spaces."
         )
-    values = _read_config(given.pop("config"), known) if "config" in given else {}
-    return settings_class(**{name: _typed(known[name], value) for name, value in (values | given).items()})
+    if "config" in given:
+        keys = [*known, *(item.name for item in fields(command.shares_config_with))]
+        given = _read_config(given["config"], keys) | given
+    return command.settings(**{name: _typed(known[name], value) for name, value in given.items() if name in known})
 
 
 class _Parser(argparse.ArgumentParser):
@@ -79,8 +83,12 @@ def _flag_parser(
     return parser
 
 
-def _read_config(source: str, known: dict[str, Field[Any]]) -> dict[str, Any]:
-    shipped = {path.name.removesuffix(".yaml"): path for path in (files("hf_plm") / "recipes" / "configs").iterdir()}
+def shipped_configs() -> dict[str, Traversable]:
+    return {path.name.removesuffix(".yaml"): path for path in (files("hf_plm.cli") / "configs").iterdir()}
+
+
+def _read_config(source: str, known: list[str]) -> dict[str, Any]:
+    shipped = shipped_configs()
     if source.startswith("{"):
         text = source.encode()
     elif Path(source).is_file() or source in shipped:

@@ -1,1 +1,1 @@
-"""From a user's files to batches."""
+"""Cached datasets of conversations, examples, sequences and pictures."""

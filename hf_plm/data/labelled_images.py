@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset
 
 from hf_plm.data.columns import column
-from hf_plm.data.reading.sources import choose_split, hub_dataset, is_saved_dataset
-from hf_plm.data.reading.text import open_bytes, reading
-from hf_plm.data.reading.values import IMAGE_SUFFIXES
 from hf_plm.errors import DataError, quoted
+from hf_plm.reading.locations import choose_split, open_dataset
+from hf_plm.reading.text import open_bytes, reading
+from hf_plm.reading.values import IMAGE_SUFFIXES
 
 HELD_OUT_SPLITS = ("validation", "val", "valid", "test")
 _SPLITS = ("train", *HELD_OUT_SPLITS)
@@ -44,17 +44,14 @@ def open_splits(source: Any) -> Any:
     """The source's dataset or, by name, its splits."""
     if not isinstance(source, str | os.PathLike):
         return source
+    if (dataset := open_dataset(os.fspath(source))) is not None:
+        return dataset
     path = Path(source).expanduser()
-    if is_saved_dataset(path):
-        return datasets.load_from_disk(str(path))
     if path.suffix == ".parquet" and path.is_file():
         return Dataset.from_parquet(str(path))
-    if path.is_file():
-        raise DataError(
-            "the data is a file", "Give a folder with a folder for each class, or a dataset.", origin=str(source)
-        )
     if not path.is_dir():
-        return hub_dataset(os.fspath(source))
+        remedy = "Give a folder with a folder for each class, or a dataset."
+        raise DataError("the data is a file", remedy, origin=str(source))
     if idx_files := sorted(path.glob("*-images*idx3-ubyte*")):
         return {"train" if file.name.startswith("train") else "test": _idx_dataset(file) for file in idx_files}
     if (path / "train").is_dir() and not _pictures_in(path / "train", recursive=False):
@@ -122,11 +119,5 @@ def _idx_dataset(images_file: Path) -> Dataset:
         if not count or (len(pixels), len(numbers)) != (count * height * width, count):
             raise OSError("its size does not match its header or its labels")
     header, size = b"P5 %d %d 255\n" % (width, height), height * width  # raw grey pixels become a PGM picture
-    return Dataset(
-        pa.table(
-            {
-                "image": [header + pixels[start : start + size] for start in range(0, len(pixels), size)],
-                "label": numbers,
-            }
-        )
-    )
+    pictures = [header + pixels[start : start + size] for start in range(0, len(pixels), size)]
+    return Dataset(pa.table({"image": pictures, "label": numbers}))

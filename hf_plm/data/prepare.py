@@ -2,10 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +16,27 @@ from datasets import Dataset, Features, List, Value
 
 from hf_plm.conversation import conversations_in
 from hf_plm.data.columns import column
-from hf_plm.data.read import ReadOptions, Rows, cache_folder, read_rows
-from hf_plm.data.reading.sources import Source
-from hf_plm.data.rejects import Summary, announce, nothing_usable, parse_reject, reject_line, skips
-from hf_plm.data.stored import is_prepared, load_prepared
+from hf_plm.data.read import Rows, read_rows
+from hf_plm.data.rejects import (
+    Prepared,
+    Summary,
+    announce,
+    nothing_usable,
+    reject_line,
+    skips,
+    without_errors,
+)
+from hf_plm.data.stored import load_prepared
 from hf_plm.errors import DataError
 from hf_plm.media.files import spellings
 from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
-from hf_plm.version import __version__
+from hf_plm.processor.encoding import Encoder
+from hf_plm.reading.cache import cache_folder, cache_key
+from hf_plm.reading.locations import is_prepared
+from hf_plm.reading.mixes import Ingredient
+from hf_plm.reading.outcomes import ReadOptions
+from hf_plm.reading.sources import Source
 
 EXAMPLE_FEATURES = Features(
     input_ids=List(Value("int32")),
@@ -46,12 +59,6 @@ _BYTES_PER_BATCH = 2**25
 _BATCHES_PER_PROCESS = 10  # Below this, starting a process costs more than it saves.
 
 
-class Prepared(NamedTuple):
-    examples: Dataset
-    summary: Summary
-    errors: Callable[[], Iterator[DataError]]
-
-
 def prepare_dataset(
     rows: Source,
     processor: PLMProcessor,
@@ -66,11 +73,11 @@ def prepare_dataset(
     or a setting changes. By default, `num_proc` follows from the size of the data. `on_error` and `rejects` are as in
     `read_conversations`.
     """
-    return load_examples(rows, processor, ReadOptions(), num_proc, skips(on_error), rejects).examples
+    return load_examples([Ingredient(rows)], processor, ReadOptions(), num_proc, skips(on_error), rejects).examples
 
 
 def load_examples(
-    source: Source,
+    mix: Sequence[Ingredient],
     processor: PLMProcessor,
     options: ReadOptions,
     num_proc: int | None,
@@ -78,63 +85,54 @@ def load_examples(
     rejects: str | os.PathLike[str] | None,
     quiet: bool = False,
 ) -> Prepared:
-    """Read and prepare a source, with one summary and one list of rejects for both steps."""
+    """Read and prepare the sources, with one summary and one list of rejects for both steps."""
+    source = mix[0].source if len(mix) == 1 else None
     if isinstance(source, Dataset) and set(EXAMPLE_FEATURES) <= set(source.column_names):
         return Prepared(source, Summary(len(source)), lambda: iter(()))
-    if isinstance(source, str | os.PathLike) and is_prepared(Path(source)):
-        name, prepared = os.fspath(source), Prepared(*load_prepared(Path(source), processor))
+    if isinstance(source, str | os.PathLike) and is_prepared(folder := Path(source).expanduser()):
+        name, prepared = os.fspath(source), load_prepared(folder, processor)
     else:
-        rows = read_rows(source, options, skip)
+        rows = read_rows(mix, options, skip)
         name, prepared = rows.name, prepare_rows(rows, processor, num_proc, skip)
     if not len(prepared.examples):
         raise nothing_usable(name, prepared.errors())
     if not quiet:
         path = Path(rejects or cache_folder() / f"rejects-{prepared.examples._fingerprint}.jsonl")
-        announce(name, prepared.summary, prepared.errors(), path)
+        announce(name, prepared, path)
     return prepared
 
 
 def prepare_rows(rows: Rows, processor: PLMProcessor, num_proc: int | None, skip: bool) -> Prepared:
-    summary = Summary(skipped=Counter(error.cause for error in rows.errors()))
-    if not len(rows.dataset):
-        return Prepared(
-            Dataset.from_dict({name: [] for name in EXAMPLE_FEATURES}, EXAMPLE_FEATURES), summary, rows.errors
-        )
-    identity = (__version__, rows.dataset._fingerprint, processor.encoding_settings, _media_digest(rows.dataset))
-    table = map_rows(
-        rows.dataset,
-        _encode,
-        _SCHEMA,
-        num_proc,
-        fn_kwargs={"processor": processor, "skip": skip},
-        new_fingerprint=xxhash.xxh3_64_hexdigest(repr(identity).encode()),
-        desc="Preparing",
-    )
-    failures = column(table, "error")
+    table = Dataset(_SCHEMA.empty_table())
+    if len(rows.dataset):
+        # Rows that fail are cached too, so `skip` is no part of the key.
+        key = cache_key(rows.dataset._fingerprint, processor.encoding_settings, _media_digest(rows.dataset))
+        encode = partial(_encode, processor=processor, skip=skip)
+        table = map_rows(rows.dataset, encode, _SCHEMA, num_proc, new_fingerprint=key, desc="Preparing")
+    examples, own, errors = without_errors(table, skip)
+    counts = pc.value_counts(column(table, "shortened").drop_null()).to_pylist()
+    reasons = Counter({item["values"]: item["counts"] for item in counts})
+    summary = Summary(reasons.pop("", 0), reasons, Counter(error.cause for error in rows.errors()) + own.skipped)
+    return Prepared(examples, summary, lambda: chain(rows.errors(), errors()))
 
-    def own_errors() -> Iterator[DataError]:
-        return (parse_reject(line.as_py()) for line in failures.drop_null())
 
-    examples = table.remove_columns("error")
-    if failures.null_count < len(failures):
-        if not skip:  # The cache was filled by a run that skipped.
-            raise next(own_errors())
-        summary.skipped.update(error.cause for error in own_errors())
-        examples = examples.select(np.flatnonzero(failures.is_null()), keep_in_memory=True)
-    reasons = Counter(
-        {item["values"]: item["counts"] for item in pc.value_counts(column(table, "shortened").drop_null()).to_pylist()}
-    )
-    summary.kept, summary.shortened = reasons.pop("", 0), reasons
-    return Prepared(examples, summary, lambda: chain(rows.errors(), own_errors()))
+def _encode(table: pa.Table, processor: PLMProcessor, skip: bool) -> pa.Table:
+    encoder = Encoder(processor)
+    results = map(encoder.example_or_error if skip else encoder.example, conversations_in(table.to_pydict()))
+    records = [{"error": reject_line(result)} if isinstance(result, DataError) else result for result in results]
+    return pa.Table.from_pylist(records, _SCHEMA)
 
 
 def map_rows(
-    rows: Dataset, function: Callable[..., pa.Table], schema: pa.Schema, num_proc: int | None, **options: Any
+    rows: Dataset,
+    function: Callable[..., pa.Table],
+    schema: pa.Schema,
+    num_proc: int | None,
+    max_rows: int = 1000,
+    **options: Any,
 ) -> Dataset:
     """`Dataset.map` from Arrow table to Arrow table, in batches that stay small when rows hold their media."""
-    batch_size = int(
-        np.clip(_BYTES_PER_BATCH * len(rows.data) // max(rows.data.nbytes, 1), 1, options.pop("batch_size", 1000))
-    )
+    batch_size = int(np.clip(_BYTES_PER_BATCH * len(rows.data) // max(rows.data.nbytes, 1), 1, max_rows))
     processes = min(num_proc or min(usable_cores(), len(rows) // (_BATCHES_PER_PROCESS * batch_size)), len(rows))
     return (
         rows.with_format("arrow")
@@ -151,23 +149,13 @@ def map_rows(
     )
 
 
-def _encode(table: pa.Table, processor: PLMProcessor, skip: bool) -> pa.Table:
-    records = []
-    for result in processor.encode_each(list(conversations_in(table.to_pydict()))):
-        if isinstance(result, DataError) and not skip:
-            raise result
-        records.append({"error": reject_line(result)} if isinstance(result, DataError) else result)
-    return pa.Table.from_pylist(records, _SCHEMA)
-
-
 def _media_digest(rows: Dataset) -> str:
     """Changes when a media file changes, appears or goes."""
     digest = xxhash.xxh3_64()
     for batch in rows.select_columns("media").with_format("arrow").iter(4096):
         media = pc.list_flatten(batch["media"])
-        for path in (
-            pc.struct_field(media, "path").filter(pc.struct_field(media, "data").is_null()).unique().to_pylist()
-        ):
+        files = pc.struct_field(media, "path").filter(pc.struct_field(media, "data").is_null())
+        for path in files.unique().to_pylist():
             for spelling in spellings(path):
                 try:
                     status = os.stat(spelling)  # noqa: PTH116

@@ -4,11 +4,17 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+from datasets import Dataset
+
+from hf_plm.data.columns import column
 from hf_plm.errors import DataError, require_choice
+from hf_plm.reading.locations import no_rows
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +51,29 @@ class Summary:
         return f"{self.read:,} rows read: {self.kept:,} kept whole, {shortened}, {skipped}"
 
 
+class Prepared(NamedTuple):
+    """The usable rows of a source as token ids, and an account of all its rows."""
+
+    examples: Dataset
+    summary: Summary
+    errors: Callable[[], Iterator[DataError]]
+
+
+def without_errors(rows: Dataset, skip: bool) -> Prepared:
+    """Split cached rows by their `error` column, which holds a `reject_line` or null."""
+    failures = column(rows, "error")
+
+    def errors() -> Iterator[DataError]:
+        return (parse_reject(line.as_py()) for line in failures.drop_null())
+
+    rows = rows.remove_columns("error")
+    if failures.null_count < len(failures):
+        if not skip:
+            raise next(errors())
+        rows = rows.select(np.flatnonzero(failures.is_null()), keep_in_memory=True)
+    return Prepared(rows, Summary(len(rows), skipped=Counter(error.cause for error in errors())), errors)
+
+
 def reject_line(error: DataError, stage: str = "") -> str:
     return json.dumps({**error.to_dict(), "stage": stage}) + "\n"
 
@@ -73,10 +102,11 @@ def write_rejects(path: Path, stage: str, errors: Iterable[DataError]) -> None:
     partial.replace(path)
 
 
-def announce(name: str, summary: Summary, errors: Iterable[DataError], rejects: Path) -> None:
+def announce(name: str, prepared: Prepared, rejects: Path) -> None:
     """Log what became of a source's rows, as a warning unless all are whole, and write down the skipped ones."""
+    summary = prepared.summary
     if summary.skipped or rejects.exists():
-        write_rejects(rejects, f"prepare {name}", errors)
+        write_rejects(rejects, f"prepare {name}", prepared.errors())
     note = f". The skipped rows are in {rejects}" if summary.skipped else ""
     logger.log(logging.INFO if summary.kept == summary.read else logging.WARNING, "%s: %s%s", name, summary, note)
 
@@ -89,8 +119,6 @@ def nothing_usable(name: str, errors: Iterable[DataError]) -> DataError:
         counts[error.cause] += 1
         examples.setdefault(error.cause, error)
     if not counts:
-        return DataError(
-            "the data is empty: it holds no rows", "Check that it is the right file.", cause="no rows", origin=name
-        )
+        return no_rows(name)
     reasons = "".join(f"\n  {count:,} × {cause}, as in {examples[cause]}" for cause, count in counts.most_common(5))
     return DataError(f"none of its {counts.total():,} rows can be used:{reasons}", cause="no rows", origin=name)

@@ -3,49 +3,36 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
-from datasets import Dataset, load_from_disk
+from datasets import load_from_disk
 
-from hf_plm.data.read import cache_folder
-from hf_plm.data.reading.sources import PREPARED_RECORD
-from hf_plm.data.rejects import Summary, rejects_in, write_rejects
-from hf_plm.errors import DataError, UsageError, differences
+from hf_plm.data.rejects import Prepared, Summary, rejects_in, write_rejects
+from hf_plm.errors import UsageError, differences
 from hf_plm.folders import new_folder
-from hf_plm.hub import read_json
 from hf_plm.processor import PLMProcessor
+from hf_plm.reading.cache import cache_folder, cache_key
+from hf_plm.reading.locations import PREPARED_RECORD
+from hf_plm.records import read_record, write_record
 
 FORMAT_VERSION = 1
 
 
-def is_prepared(folder: Path) -> bool:
-    return (folder / PREPARED_RECORD).is_file()
-
-
-def save_prepared(
-    examples: Dataset, summary: Summary, errors: Iterable[DataError], processor: PLMProcessor, folder: Path
-) -> None:
+def save_prepared(prepared: Prepared, processor: PLMProcessor, folder: Path) -> None:
     record = {
-        "format_version": FORMAT_VERSION,
         "location": str(folder.resolve()),
         "settings": processor.encoding_settings,
-        "summary": vars(summary),
+        "summary": vars(prepared.summary),
     }
     with new_folder(folder) as partial:
-        examples.save_to_disk(str(partial))
-        write_rejects(partial / "rejects.jsonl", "prepare", errors)
-        (partial / PREPARED_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        prepared.examples.save_to_disk(str(partial))
+        write_rejects(partial / "rejects.jsonl", "prepare", prepared.errors())
+        write_record(partial / PREPARED_RECORD, FORMAT_VERSION, record)
 
 
-def load_prepared(folder: Path, processor: PLMProcessor) -> tuple[Dataset, Summary, Callable[[], Iterator[DataError]]]:
-    record = read_json(str(folder), PREPARED_RECORD) or {}
-    if record["format_version"] > FORMAT_VERSION:
-        raise UsageError(
-            f"{folder} has format version {record['format_version']}, from a newer hf_plm. Upgrade hf_plm."
-        )
+def load_prepared(folder: Path, processor: PLMProcessor) -> Prepared:
+    record = read_record(folder / PREPARED_RECORD, FORMAT_VERSION)
     if changed := differences(record["settings"], processor.encoding_settings):
         raise UsageError(
             f"{folder} was prepared with other settings: {changed}. Use those, or run hf-plm prepare again."
@@ -53,20 +40,18 @@ def load_prepared(folder: Path, processor: PLMProcessor) -> tuple[Dataset, Summa
     examples = load_from_disk(str(folder))
     if (location := str(folder.resolve())) != record["location"]:
         # Redone each time, as the media may move again; and written to the cache, as the folder may be read-only.
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        scratch = xxhash.xxh3_64_hexdigest(f"{examples._fingerprint} {location}".encode())
         examples = examples.map(
             _follow_move,
             input_columns="pixel_values",
             fn_kwargs={"old": record["location"], "new": location},
             features=examples.features,
-            cache_file_name=str(cache_folder() / f"moved-{scratch}.arrow"),
+            cache_file_name=str(cache_folder() / f"moved-{cache_key(examples._fingerprint, location)}.arrow"),
             load_from_cache_file=False,
             desc="Finding the moved media",
         )
     counts = record["summary"]
     summary = Summary(counts["kept"], Counter(counts["shortened"]), Counter(counts["skipped"]))
-    return examples, summary, lambda: rejects_in(folder / "rejects.jsonl")
+    return Prepared(examples, summary, lambda: rejects_in(folder / "rejects.jsonl"))
 
 
 def _follow_move(stored: dict[str, Any], old: str, new: str) -> dict[str, Any]:

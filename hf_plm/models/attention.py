@@ -90,15 +90,10 @@ def packed_attention(
         window = None
     # Under autocast, the rotary embedding leaves queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if (
-        query.is_cuda
-        and not (window or kwargs.get("dropout"))
-        and _kernel_works(query.device, value.dtype, query.shape[3])
-    ):
-        return _in_one_kernel(query, key, value, packing, kwargs.get("scaling")), None
-    return _segment_by_segment(
-        query, key, value, packing, kwargs.get("scaling"), kwargs.get("dropout", 0.0), window
-    ), None
+    scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
+    if query.is_cuda and not (window or dropout) and _kernel_works(query.device, value.dtype, query.shape[3]):
+        return _in_one_kernel(query, key, value, packing, scale), None
+    return _segment_by_segment(query, key, value, packing, scale, dropout, window), None
 
 
 def _may_be_packed(attention_mask: torch.Tensor | None, batch_size: int, queries: int, keys: int) -> bool:

@@ -18,7 +18,9 @@ from transformers.models.perception_lm.modeling_perception_lm import PerceptionL
 
 from hf_plm.errors import UsageError
 from hf_plm.hub import read_json
-from hf_plm.models.load import check_pair, load_whole, tower_tokens
+from hf_plm.models.pairing import set_stops
+from hf_plm.models.strict import load_whole
+from hf_plm.models.towers import resize_positions, tower_pixels, tower_tokens
 from hf_plm.processor import PLMProcessor
 from hf_plm.tokenizer import PLMTokenizer
 
@@ -32,18 +34,20 @@ def compose_model(
     """
     language_model, vision_model = os.fspath(language_model), os.fspath(vision_model)
     processor = compose_processor(language_model, vision_model, **settings)
+    return join_models(language_model, vision_model, processor, seed), processor
+
+
+def join_models(
+    language_model: str, vision_model: str, processor: PLMProcessor, seed: int
+) -> PerceptionLMForConditionalGeneration:
+    """The model for a processor from `compose_processor`."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         # A classifier's checkpoint has no pooler, and PLM reads the tower below it.
         tower = load_whole(
             AutoModel, vision_model, spare=("pooler",), config=_tower_config(vision_model), dtype=torch.float32
         )
-        resize_positions(tower, processor.tile_size)
-        extra_tokens = tower_tokens(tower, processor.tile_size) - (processor.tile_size // processor.patch_size) ** 2
-        if extra_tokens not in (0, 1):
-            raise UsageError(
-                f"{vision_model} gives {extra_tokens} tokens besides its patches. PLM takes towers with at most one."
-            )
+        has_class_token = _fit_tower(tower, vision_model, processor)
         width = tower.timm_model.embed_dim if hasattr(tower, "timm_model") else tower.config.hidden_size
         tower.config.model_args = {**(getattr(tower.config, "model_args", None) or {}), "embed_dim": width}
 
@@ -52,7 +56,7 @@ def compose_model(
         config = PerceptionLMConfig(
             text_config=causal.config,
             vision_config=tower.config,
-            vision_use_cls_token=bool(extra_tokens),
+            vision_use_cls_token=has_class_token,
             projector_pooling_ratio=processor.pooling_ratio,
             image_token_id=processor.tokenizer.image_token_id,
             video_token_id=processor.tokenizer.video_token_id,
@@ -61,15 +65,12 @@ def compose_model(
         with torch.device("meta"):
             model = PerceptionLMForConditionalGeneration(config)
         model.model.multi_modal_projector = PerceptionLMMultiModalProjector(config)
-    model.model.vision_tower, model.model.language_model, model.lm_head = (
-        tower,
-        causal.base_model,
-        causal.get_output_embeddings(),
-    )
+    model.model.vision_tower, model.model.language_model = tower, causal.base_model
+    model.lm_head = causal.get_output_embeddings()
     model.config.text_config, model.config.vision_config = causal.config, tower.config
     model.generation_config = GenerationConfig(bos_token_id=processor.tokenizer.bos_token_id)
-    check_pair(model, processor)
-    return model.eval(), processor
+    set_stops(model, processor)
+    return model.eval()
 
 
 def compose_processor(language_model: str, vision_model: str, **settings: Any) -> PLMProcessor:
@@ -87,38 +88,28 @@ def compose_processor(language_model: str, vision_model: str, **settings: Any) -
     )
     tokenizer = settings.pop("tokenizer", None)
     if tokenizer is None:
-        own_format = (
-            {"conversation_format": name}
-            if (name := settings.get("conversation_format")) in ("plm_sft", "chatml")
-            else {}
-        )
+        name = settings.get("conversation_format")
+        own_format = {"conversation_format": name} if name in ("plm_sft", "chatml") else {}
         tokenizer = PLMTokenizer.from_pretrained(language_model, **own_format)
     if tokenizer.vocab_size > text.vocab_size:
         raise UsageError(
             f"The tokenizer has {tokenizer.vocab_size} tokens and {language_model} has {text.vocab_size}. "
             "Use the model's own."
         )
-    return PLMProcessor(tokenizer, **defaults | settings)
+    processor = PLMProcessor(tokenizer, **defaults | settings)
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(tower)
+    _fit_tower(skeleton, vision_model, processor)
+    return processor
 
 
-def tower_pixels(source: str, config: PreTrainedConfig) -> dict[str, Any]:
-    """What a vision model's files say of its input, by `PLMProcessor`'s names."""
-    if config.model_type == "timm_wrapper":
-        with torch.device("meta"):
-            patches = getattr(AutoModel.from_config(config).timm_model, "patch_embed", None)
-        patch_size, size = (getattr(patches, name, [None])[0] for name in ("patch_size", "img_size"))
-        mean, std = map(getattr(config, "pretrained_cfg", {}).get, ("mean", "std"))
-    else:
-        pixels = read_json(source, "preprocessor_config.json") or {}
-        patch_size, size = (getattr(config, name, None) for name in ("patch_size", "image_size"))
-        mean, std = map(pixels.get, ("image_mean", "image_std"))
-        # DINOv2's config holds its largest training size; its processor holds the one in use.
-        sizes = (pixels.get(name) for name in ("crop_size", "size"))
-        size = next((one["height"] for one in sizes if isinstance(one, dict) and "height" in one), size)
-    found = {"patch_size": patch_size, "tile_size": size, "image_mean": mean, "image_std": std}
-    return {
-        name: value for name, value in found.items() if (isinstance(value, int) if name.endswith("size") else value)
-    }
+def _fit_tower(tower: PreTrainedModel, name: str, processor: PLMProcessor) -> bool:
+    """Make the tower take the processor's tiles, or refuse it. Returns whether it has a class token."""
+    resize_positions(tower, processor.tile_size)
+    extra_tokens = tower_tokens(tower, processor.tile_size) - (processor.tile_size // processor.patch_size) ** 2
+    if extra_tokens not in (0, 1):
+        raise UsageError(f"{name} gives {extra_tokens} tokens besides its patches. PLM takes towers with at most one.")
+    return bool(extra_tokens)
 
 
 def _config(source: str) -> PreTrainedConfig:
@@ -130,27 +121,6 @@ def _config(source: str) -> PreTrainedConfig:
 def _tower_config(source: str) -> PreTrainedConfig:
     config = _config(source)
     return getattr(config, "vision_config", config)  # CLIP and SigLIP hold a text model too.
-
-
-def resize_positions(model: PreTrainedModel, image_size: int) -> None:
-    """Make a vision transformer take another size, by interpolating its position embeddings once and for all."""
-    embeddings: Any = getattr(model.base_model, "embeddings", None)
-    config = model.config
-    # DINOv2 and its like do this at each call, and have no fixed size.
-    if (
-        not hasattr(embeddings, "position_embeddings")
-        or not hasattr(embeddings, "image_size")
-        or config.image_size == image_size
-    ):
-        return
-    positions = embeddings.position_embeddings.detach()  # [1, class tokens + patches, channels]
-    old, new = config.image_size // config.patch_size, image_size // config.patch_size
-    leading, grid = positions.split([positions.shape[1] - old**2, old**2], 1)
-    grid = torch.nn.functional.interpolate(grid.mT.unflatten(2, (old, old)), (new, new), mode="bicubic")
-    embeddings.position_embeddings = torch.nn.Parameter(torch.cat([leading, grid.flatten(2).mT], 1))
-    config.image_size = image_size
-    embeddings.image_size = embeddings.patch_embeddings.image_size = (image_size, image_size)
-    embeddings.patch_embeddings.num_patches = new**2
 
 
 def _grow_embeddings(model: PreTrainedModel, size: int) -> None:

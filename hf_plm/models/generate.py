@@ -10,8 +10,8 @@ from transformers import PerceptionLMForConditionalGeneration
 from hf_plm.conversation import Conversation
 from hf_plm.errors import DataError, require_at_least
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.processor import Example
-from hf_plm.tokenizer.layout import Layout
+from hf_plm.processor.encoding import Encoder
+from hf_plm.processor.example import Example
 
 
 class Prompt(NamedTuple):
@@ -23,10 +23,9 @@ class Prompt(NamedTuple):
 
 def prompt_batch(processor: PLMProcessor, prompts: Sequence[Conversation]) -> dict[str, torch.Tensor]:
     """`generate`'s arguments: ids padded on the left, and the uint8 tiles of all rows in one run."""
-    rows, tiles = [], []
-    for prompt, example in zip(prompts, processor.encode_each(prompts, prompts=True), strict=True):
-        if isinstance(example, DataError):
-            raise example
+    encoder, rows, tiles = Encoder(processor), [], []
+    for prompt in prompts:
+        example = encoder.example(prompt, as_prompt=True)
         try:
             if not 0 < example["length"] < processor.max_length:
                 raise DataError(
@@ -47,24 +46,21 @@ def last_prompts(processor: PLMProcessor, examples: Sequence[Example]) -> tuple[
 
     Rows whose media cannot be loaded are left out: taking their loss, which comes first, has reported them.
     """
-    tokenizer = processor.tokenizer
-    layout = Layout(tokenizer, tokenizer.resolve_format(processor.conversation_format))
+    tokenizer, layout = processor.tokenizer, Encoder(processor).layout
     rows, tiles, prompts = [], [], []
     for index, example in enumerate(examples):
         ids, labels, visuals = processor.unfold(example)
         asked, answer = layout.last_answer(ids.tolist(), labels.tolist())
+        asked_tiles = asked.count(tokenizer.image_token_id) // processor.tokens_per_tile
         try:
-            tiles.append(
-                processor.load_tiles(visuals)[: asked.count(tokenizer.image_token_id) // processor.tokens_per_tile]
-            )
+            tiles.append(processor.load_tiles(visuals)[:asked_tiles])
         except DataError:
             continue
         rows.append(torch.tensor(asked))
         expected = tokenizer.decode(answer, skip_special_tokens=True).removeprefix(layout.answer_lead).strip()
         text = tokenizer.decode([token for token in asked if token != tokenizer.image_token_id])
-        prompts.append(
-            Prompt(index, example["pixel_values"]["origin"], text, json.loads(example["answers"] or "[]") or [expected])
-        )
+        answers = json.loads(example["answers"] or "[]") or [expected]
+        prompts.append(Prompt(index, example["pixel_values"]["origin"], text, answers))
     return _stacked(processor, rows, tiles) if rows else {}, prompts
 
 

@@ -119,9 +119,8 @@ def params_from_config(config: PerceptionLMConfig) -> dict[str, Any]:
         or rope["rope_type"] not in ("default", "llama3")
     ):
         raise UsageError(
-            "Meta's layout holds a Llama with plain or Llama 3 rotary embeddings and a Perception Encoder, "
-            "but this model "
-            f"joins {text.model_type} ({rope['rope_type']}) and {architecture}. Keep it in transformers' layout."
+            "Meta's layout holds a Llama with plain or Llama 3 rotary embeddings and a Perception Encoder, but this "
+            f"model joins {text.model_type} ({rope['rope_type']}) and {architecture}. Keep it in transformers' layout."
         )
     params = copy.deepcopy(
         getattr(config, "meta_params", None) or {"model": {"vision_model": {"use_ln_post": False, "pool_type": "none"}}}

@@ -1,11 +1,11 @@
 """A processor's settings on disk: in transformers' files where they have a place, and the rest in one of ours."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from hf_plm.errors import UsageError
-from hf_plm.hub import MetaCheckpoint, find_meta_checkpoint, read_json
+from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint, read_json
+from hf_plm.records import read_record, write_record
 from hf_plm.tokenizer import PLMTokenizer
 
 FORMAT_VERSION = 1
@@ -46,8 +46,7 @@ def write_settings(settings: dict[str, Any], tokenizer: PLMTokenizer, folder: Pa
         chat_template=tokenizer.chat_template,
     )
     stock.save_pretrained(folder)
-    own = {"format_version": FORMAT_VERSION, **{name: settings[name] for name in _OWN_SETTINGS}}
-    (folder / _OWN_FILE).write_text(json.dumps(own, indent=2) + "\n")
+    write_record(folder / _OWN_FILE, FORMAT_VERSION, {name: settings[name] for name in _OWN_SETTINGS})
 
 
 def read_settings(source: str, **hub_options: Any) -> tuple[dict[str, Any], str]:
@@ -61,9 +60,8 @@ def read_settings(source: str, **hub_options: Any) -> tuple[dict[str, Any], str]
             "language model and a vision tower with compose_model (--vision-model on the command line)."
         )
     image = stock.get("image_processor") or read_json(source, "preprocessor_config.json", **hub_options) or {}
-    own = read_json(source, _OWN_FILE, **hub_options) or {}
-    if own.pop("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UsageError(f"{source} was saved by a newer hf_plm. Upgrade hf_plm.")
+    own_file = find_file(source, _OWN_FILE, **hub_options)
+    own = read_record(own_file, FORMAT_VERSION) if own_file else {}
     settings = {ours: image.get(theirs) for ours, theirs in _IMAGE_SETTINGS.items()}
     settings |= {name: stock.get(name) for name in ("patch_size", "pooling_ratio")} | own
     return {name: value for name, value in settings.items() if value is not None}, source

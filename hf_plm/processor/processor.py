@@ -1,10 +1,8 @@
 """`PLMProcessor`: the settings that turn a conversation into tokens and tiles."""
 
 import copy
-import json
 import os
-from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -13,29 +11,16 @@ import numpy as np
 import torch
 import xxhash
 
-from hf_plm.conversation import Conversation, Media, Message, conversations_in
-from hf_plm.errors import DataError, UsageError, require_at_least, require_choice
+from hf_plm.conversation import conversations_in
+from hf_plm.errors import UsageError, require_at_least, require_choice
 from hf_plm.hub import HUB_OPTIONS
-from hf_plm.media.geometry import TILINGS, choose_grid, frame_indices
+from hf_plm.media.geometry import TILINGS
 from hf_plm.media.images import cut_tiles, empty_tiles, normalized
-from hf_plm.media.regions import BOX_TAG, write_boxes
+from hf_plm.processor.encoding import Encoder
+from hf_plm.processor.example import EXAMPLE_COLUMNS, Example, stored_visuals
 from hf_plm.processor.folder import read_settings, write_settings
-from hf_plm.processor.visuals import Header, Visual, read_header, store_visuals, stored_visuals
+from hf_plm.processor.visuals import Visual
 from hf_plm.tokenizer import PLMTokenizer
-from hf_plm.tokenizer.layout import Folded, Layout
-from hf_plm.tokenizer.turns import Turn, arrange
-
-Example = Mapping[str, Any]
-"""What `datasets.map` caches for one row.
-
-`input_ids` and `labels` hold one image token for each picture or video, and `length` counts them unfolded.
-`pixel_values` holds no pixels, but all else that the collator needs, because a stock `Trainer` drops every column that
-is not named after a model argument: media references, the row's `origin`, the processor's `stamp`, and a `prefix` key
-that is equal for rows that can share their start. `shortened` says why the row is not whole, and `answers` lists in
-JSON the accepted answers of a row that has several; both may be empty.
-"""
-EXAMPLE_COLUMNS = ("input_ids", "labels", "pixel_values", "length", "tiles", "shortened", "answers")
-SHRUNK = "fewer tiles or frames"
 
 
 @dataclass
@@ -102,10 +87,11 @@ class PLMProcessor:
 
     @property
     def encoding_settings(self) -> dict[str, Any]:
-        """Everything that decides what the examples hold."""
+        """Everything that decides what the examples hold. Prepared datasets and checkpoints store it."""
         settings = {name: value for name, value in self.settings.items() if not name.startswith("image_")}
         chat = self.tokenizer.resolve_format(self.conversation_format)
-        return {"tokenizer": self.tokenizer.fingerprint, **settings, "system_text": chat.default_system}
+        tokens = {"first_token": chat.opening, "last_token": chat.closing, "image_token": self.tokenizer.image_token}
+        return {"tokenizer": self.tokenizer.fingerprint, **settings, **tokens, "system_text": chat.default_system}
 
     @property
     def stamp(self) -> str:
@@ -123,105 +109,12 @@ class PLMProcessor:
 
     def encode_batch(self, batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         """Examples for a batch of rows from `read_conversations`, as `Dataset.map(batched=True)` wants them."""
-        columns: dict[str, list[Any]] = {name: [] for name in EXAMPLE_COLUMNS}
-        for example in self.encode_each(list(conversations_in(batch))):
-            if isinstance(example, DataError):
-                raise example
-            for name, column in columns.items():
-                column.append(example[name])
-        return columns
+        examples = list(map(Encoder(self).example, conversations_in(batch)))
+        return {name: [example[name] for example in examples] for name in EXAMPLE_COLUMNS}
 
-    def encode_each(
-        self, conversations: Sequence[Conversation], prompts: bool = False
-    ) -> Iterator[Example | DataError]:
-        """An example or an error for each conversation. As `prompts`, they end where an answer starts."""
-        layout = Layout(self.tokenizer, self.tokenizer.resolve_format(self.conversation_format))
-        stamp = self.stamp
-        headers: dict[Media, Header] = {}  # Neighbouring rows often ask about one picture.
-        for conversation in conversations:
-            try:
-                for media in conversation.media:
-                    if media not in headers:
-                        headers[media] = read_header(media)
-                folded, visuals = self._encode(conversation, headers, layout, prompts)
-            except DataError as error:
-                yield error.at(conversation.origin)
-                continue
-            stored = {"origin": conversation.origin, "stamp": stamp, **store_visuals(visuals)}
-            stored["prefix"], stored["prefix_length"] = self._prefix(folded, stored) if visuals else (0, 0)
-            yield {
-                "input_ids": folded.ids,
-                "labels": folded.labels(),
-                "pixel_values": stored,
-                "length": folded.length,
-                "tiles": sum([visual.tiles for visual in visuals]),
-                "shortened": folded.shortened,
-                "answers": json.dumps(conversation.answers) if conversation.answers else "",
-            }
-
-    def _prefix(self, folded: Folded, stored: dict[str, Any]) -> tuple[int, int]:
-        """A digest of the media and of the tokens up to the last image token, and their unfolded length."""
-        text_after = folded.ids[::-1].index(self.tokenizer.image_token_id)
-        digest = xxhash.xxh3_64(array("i", folded.ids[: len(folded.ids) - text_after]))
-        digest.update(stored["media"].encode())
-        digest.update(stored["data"])
-        return digest.intdigest() >> 1 | 1, folded.length - text_after
-
-    def _encode(
-        self, conversation: Conversation, headers: dict[Media, Header], layout: Layout, as_prompt: bool
-    ) -> tuple[Folded, list[Visual]]:
-        media = conversation.media
-        turns = arrange(
-            with_boxes(conversation, headers[media[0]].size if media else None), [item.kind for item in media]
-        )
-        visuals = [self._cut(item, headers[item], alone=len(media) == 1) for item in media]
-        if as_prompt:
-            folded = layout.prompt(turns, self._sizes(visuals))
-            if self.overflow == "shrink":
-                visuals = self._shrunk(visuals, headers, folded.length)
-                folded = layout.prompt(turns, self._sizes(visuals))
-        elif self.overflow == "shrink" and visuals:
-            folded, visuals = self._shrink_to_fit(turns, visuals, headers, layout)
-        else:
-            folded = layout.conversation(turns, self._sizes(visuals), self.max_length)
-        return folded, [visuals[index] for index in folded.media]
-
-    def _sizes(self, visuals: list[Visual]) -> list[int]:
+    def tokens_in(self, visuals: Sequence[Visual]) -> list[int]:
+        """The image tokens of each picture or video."""
         return [visual.tiles * self.tokens_per_tile for visual in visuals]
-
-    def _cut(self, media: Media, header: Header, alone: bool, limit: int | None = None) -> Visual:
-        """How to cut the media. `limit` lowers the tile or frame limit; at 0, a picture is its thumbnail."""
-        if media.kind == "video":
-            count = self.max_frames if limit is None else max(min(limit, self.max_frames), 1)
-            try:
-                frames = frame_indices(header.num_frames, header.fps, count, media.start_time, media.end_time)
-            except DataError as error:
-                error.problem = f"in the {media.name}, {error.problem}"
-                raise
-            return Visual(media, (header.file_size,), frames=tuple(frames))
-        tiles = self.max_tiles if limit is None else min(limit, self.max_tiles)
-        grid = choose_grid(*header.size, self.tile_size, tiles, self.tiling) if alone and tiles else None
-        return Visual(media, header.size, grid)
-
-    def _shrink_to_fit(
-        self, turns: list[Turn], visuals: list[Visual], headers: dict[Media, Header], layout: Layout
-    ) -> tuple[Folded, list[Visual]]:
-        whole = layout.conversation(turns, self._sizes(visuals), None)
-        if whole.length <= self.max_length:
-            return whole, visuals
-        smaller = self._shrunk(visuals, headers, whole.length)
-        folded = layout.conversation(turns, self._sizes(smaller), self.max_length)
-        folded.shortened = folded.shortened or SHRUNK
-        return folded, smaller
-
-    def _shrunk(self, visuals: list[Visual], headers: dict[Media, Header], length: int) -> list[Visual]:
-        """The media at the highest limit that brings `length` within `max_length`, or at the lowest there is."""
-        room = self.max_length - length + sum(self._sizes(visuals))
-        for limit in reversed(range(max(self.max_tiles, self.max_frames))):
-            if sum(self._sizes(visuals)) <= room:
-                break
-            visuals = [self._cut(one.media, headers[one.media], len(visuals) == 1, limit) for one in visuals]
-        return visuals
 
     def unfold(self, example: Example) -> tuple[np.ndarray, np.ndarray, list[Visual]]:
         """An example's ids and labels with every image token written out, and the media that they stand for."""
@@ -236,7 +129,7 @@ class PLMProcessor:
         visuals = stored_visuals(stored)
         ids, labels = np.asarray(example["input_ids"], np.int64), np.asarray(example["labels"], np.int64)
         repeats = np.ones_like(ids)
-        repeats[ids == self.tokenizer.image_token_id] = self._sizes(visuals)
+        repeats[ids == self.tokenizer.image_token_id] = self.tokens_in(visuals)
         return ids.repeat(repeats), labels.repeat(repeats), visuals
 
     def load_tiles(self, visuals: Sequence[Visual], out: torch.Tensor | None = None) -> torch.Tensor:
@@ -257,22 +150,3 @@ class PLMProcessor:
     def normalize(self, tiles: torch.Tensor) -> torch.Tensor:
         """uint8 tiles as the float32 that the tower takes, on the same device."""
         return normalized(tiles, self.image_mean, self.image_std)
-
-
-def with_boxes(conversation: Conversation, media_size: tuple[int, int] | None) -> Sequence[Message]:
-    """The messages, with coordinates in place of each box tag."""
-    if not any(BOX_TAG.search(message.content) for message in conversation.messages):
-        return conversation.messages
-    regions = json.loads(conversation.regions or "{}")
-    boxes = regions.get("bbox", [])
-    width, height = (
-        regions.get(name) or side for name, side in zip(("width", "height"), media_size or (0, 0), strict=True)
-    )
-    if boxes and not (width and height):
-        raise DataError(
-            "the row has boxes, but no size to measure them in", "Add width and height.", cause="missing box"
-        )
-    return [
-        message._replace(content=write_boxes(message.content, boxes, width, height))
-        for message in conversation.messages
-    ]

@@ -1,8 +1,7 @@
 """A picture or video together with how it is cut: decided from its header, and carried out when a batch is made."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -61,34 +60,3 @@ class Visual(NamedTuple):
                 "load_from_cache_file=False.",
                 cause="changed media",
             )
-
-
-def store_visuals(visuals: Sequence[Visual]) -> dict[str, Any]:
-    """JSON text and one run of bytes. These types never vary, so Arrow cannot misjudge them from a text-only batch."""
-    references = [
-        {
-            "kind": media.kind,
-            "path": media.path,
-            "bytes": None if media.data is None else len(media.data),
-            "bbox_map": media.bbox_map,
-            "signature": signature,
-            "grid": grid,
-            "frames": frames,
-        }
-        for media, signature, grid, frames in visuals
-    ]
-    return {
-        "media": json.dumps(references) if references else "[]",
-        "data": b"".join([visual.media.data or b"" for visual in visuals]),
-    }
-
-
-def stored_visuals(stored: Mapping[str, Any]) -> list[Visual]:
-    visuals, offset = [], 0
-    for item in json.loads(stored["media"]):
-        data = None if item["bytes"] is None else bytes(stored["data"][offset : offset + item["bytes"]])
-        offset += item["bytes"] or 0
-        media = Media(item["kind"], item["path"], data, bbox_map=item["bbox_map"])
-        grid = item["grid"] and (item["grid"][0], item["grid"][1])
-        visuals.append(Visual(media, tuple(item["signature"]), grid, tuple(item["frames"])))
-    return visuals

@@ -7,15 +7,16 @@ from typing import Any
 from datasets import Dataset
 
 from hf_plm.errors import UsageError, quoted
+from hf_plm.models.adapters import has_adapter
 from hf_plm.models.attention import packed_attention_in
+from hf_plm.models.digest import weights_digest
 from hf_plm.models.generate import answer_batch, last_prompts
-from hf_plm.models.load import check_pair, load_model
+from hf_plm.models.pairing import check_pair
 from hf_plm.processor import PLMProcessor
-from hf_plm.recipes.conversation_data import RunData, collate_for, run_data, sampler_for, sources_of
+from hf_plm.recipes.context import RunContext
+from hf_plm.recipes.conversation_data import collate_for, run_data, sampler_for, sources_of, trial_data
 from hf_plm.recipes.lora import with_lora
 from hf_plm.recipes.opening import open_model, open_processor
-from hf_plm.recipes.setting import Setting, evaluation_feed, weights_digest
-from hf_plm.recipes.trial import worst_case_examples
 from hf_plm.training.job import Job
 from hf_plm.training.loss import Sums
 from hf_plm.training.plm import (
@@ -24,65 +25,53 @@ from hf_plm.training.plm import (
     needs_tiles_always,
     part_of,
     plain_model,
-    trained_parts,
     with_normalized_pixels,
 )
 
 _SAMPLE_ANSWER_TOKENS = 32
 
 
-def build(setting: Setting, model: Any, processor: PLMProcessor | None) -> Job:
-    config = setting.config
-    if not config.is_trial:
-        sources_of(config)
-    if hasattr(model, "peft_config"):
+def build(run: RunContext, model: Any, processor: PLMProcessor | None) -> Job:
+    """The slowest work comes last: paths are checked, then settings, then the data, and then the weights are loaded."""
+    config = run.config
+    sources = None if config.is_trial else sources_of(config)
+    if has_adapter(model):
         raise UsageError("The model has a peft adapter. Give the plain model and set lora_rank, or use PLMTrainer.")
-    source = config.model if model is None and not config.vision_model else None
     if processor is None:
-        processor = open_processor(config)
-        model = open_model(config, processor, config.seed)
+        processor = open_processor(config, for_weights=True)
     else:
         processor = replace(processor, **config.processor_settings())
         check_pair(model, processor)
-    identity = {f"the processor's {name}": value for name, value in processor.encoding_settings.items()}
-    identity["the model"] = weights_digest(model)
-    if config.packing:
-        setting.stack.enter_context(packed_attention_in(model))
-    trainable = _trainable(setting, model, processor, source)
+    data = run_data(run, processor, *sources) if sources else trial_data(run, processor)
 
-    always_tiles = setting.is_sharded or needs_tiles_always(trainable, setting.place.ranks)
-    collate = collate_for(config, processor, always_tiles)
-    if config.is_trial:
-        data = RunData(setting.trial_feed(worst_case_examples(config, processor), collate), None, {})
-    else:
-        data = run_data(setting, processor, collate)
+    stored_at = config.model if model is None and not config.vision_model else None
+    if model is None:
+        model = open_model(config, processor, config.seed)
+    starting_weights = weights_digest(model)
+    if config.packing:
+        run.stack.enter_context(packed_attention_in(model))
+    trainable = _trainable(run, model, processor, stored_at)
+    collate = collate_for(config, processor, run.is_sharded or needs_tiles_always(trainable, run.place.ranks))
     return Job(
         trainable,
         processor,
         partial(conversation_loss, processor),
-        data.feed,
-        evaluation_feed(data.held_out, collate, partial(sampler_for, config, processor), setting.place),
-        identity | data.identity,
+        data.feed_through(collate),
+        run.held_out_feed(data.held_out, collate, partial(sampler_for, config, processor)),
+        starting_weights,
+        {f"the processor's {name}": value for name, value in processor.encoding_settings.items()} | data.identity,
         rate_of=lambda name: getattr(config, f"{part_of(name)}_learning_rate", None),
         sample_answers=partial(_sample_answers, model, processor, data.held_out, config.sample_answers),
-        merged=load_model,
     )
 
 
-def _trainable(setting: Setting, model: Any, processor: PLMProcessor, source: str | None) -> Any:
+def _trainable(run: RunContext, model: Any, processor: PLMProcessor, stored_at: str | None) -> Any:
     """The model with its frozen parts frozen, inside its adapter if it gets one."""
-    config = setting.config
+    config = run.config
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(parameter.requires_grad and part_of(name) not in (config.freeze or ()))
     freeze_unused(model)
-    if config.lora_rank:
-        model = with_lora(setting, model, processor, source)
-    for part in {"vision", "projector"} - trained_parts(model):
-        if getattr(config, f"{part}_learning_rate") is not None:
-            raise UsageError(
-                f"{part}_learning_rate is set, but freeze or lora_rank keeps that part fixed. Leave it out."
-            )
-    return model
+    return with_lora(run, model, processor, stored_at) if config.lora_rank else model
 
 
 def conversation_loss(processor: PLMProcessor, model: Any, inputs: dict[str, Any], targets: dict[str, Any]) -> Sums:

@@ -1,6 +1,6 @@
 """A run's conversations as batches: stored, mixed by weight, or streamed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,27 +8,33 @@ from typing import Any, NamedTuple
 import numpy as np
 from datasets import Dataset, concatenate_datasets
 
+from hf_plm.batching.collate import PLMCollator
+from hf_plm.batching.feeds import Collate, Feed
+from hf_plm.batching.microbatch import Microbatch
+from hf_plm.batching.mixtures import mixed_rows
+from hf_plm.batching.planning import Step
+from hf_plm.batching.samplers import TokenBudgetSampler, example_columns
+from hf_plm.batching.streams import StreamFeed
 from hf_plm.config import BatchConfig, TrainConfig
-from hf_plm.data.collate import PLMCollator
-from hf_plm.data.feeds import Collate, Feed
-from hf_plm.data.microbatch import Microbatch
-from hf_plm.data.mixtures import Ingredient, ingredients, mixed_rows
-from hf_plm.data.planning import Step
-from hf_plm.data.reading.sources import require_present
-from hf_plm.data.samplers import TokenBudgetSampler, example_columns
-from hf_plm.data.splitting import columns_digest, held_out_rows, media_groups, split_rows
-from hf_plm.data.streams import StreamFeed
+from hf_plm.data.digest import columns_digest
+from hf_plm.data.splitting import held_out_rows, media_groups, split_rows
 from hf_plm.errors import UsageError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.processor import Example
-from hf_plm.recipes.opening import open_examples, read_options
-from hf_plm.recipes.setting import Setting, batch_limits
+from hf_plm.processor.example import Example
+from hf_plm.reading.endless import EndlessSources
+from hf_plm.reading.mixes import Ingredient, ingredients
+from hf_plm.recipes.context import RunContext, batch_limits
+from hf_plm.recipes.opening import data_sources, open_examples, read_options
+from hf_plm.recipes.trial import worst_case_examples
 
 _CONTENT = ("input_ids", "labels", "pixel_values")
 
 
+_MakeFeed = Callable[[Collate], Feed]
+
+
 class RunData(NamedTuple):
-    feed: Feed
+    feed_through: _MakeFeed  # How rows are collated depends on the model, which is loaded later.
     held_out: Dataset | None
     identity: dict[str, Any]
 
@@ -62,43 +68,45 @@ def sampler_for(
 
 
 def sources_of(config: TrainConfig) -> tuple[list[Ingredient], list[Ingredient]]:
-    """Where the training and the held-out rows come from. A wrong path is found here, before any long work."""
-    mix = ingredients(config.data, config.datasets_yaml)
-    held_out = mix if config.eval_split else []
+    """Where the training and the held-out rows come from."""
+    mix = data_sources(config)
     if config.eval_data is not None:
-        held_out = ingredients(config.eval_data, config.datasets_yaml)
-    for ingredient in mix + held_out:
-        require_present(ingredient.source)
-    return mix, held_out
+        return mix, ingredients(config.eval_data, config.datasets_yaml)
+    return mix, mix if config.eval_split else []
 
 
-def run_data(setting: Setting, processor: PLMProcessor, collate: Collate) -> RunData:
-    config = setting.config
-    mix, held_out_mix = sources_of(config)
+def trial_data(run: RunContext, processor: PLMProcessor) -> RunData:
+    return RunData(partial(run.trial_feed, worst_case_examples(run.config, processor)), None, {})
+
+
+def run_data(
+    run: RunContext, processor: PLMProcessor, mix: list[Ingredient], held_out_mix: list[Ingredient]
+) -> RunData:
+    config = run.config
 
     def prepared(sources: list[Ingredient], split: str | None) -> list[Dataset]:
-        reading, quiet = replace(config, split=split), not setting.is_first_rank
-        return [open_examples(reading, one, processor, setting.rejects, quiet).examples for one in sources]
+        reading, quiet = replace(config, split=split), not run.is_first_rank
+        return [open_examples(reading, [one], processor, run.rejects, quiet).examples for one in sources]
 
     held_out = prepared(held_out_mix, config.eval_split)
     if config.streaming:
-        feed, identity = _streamed(setting, mix, processor, collate)
+        make_feed, identity = _streamed(run, mix, processor)
     else:
         sources = prepared(mix, config.split)
         if config.eval_share:
             chosen = held_out_rows(media_groups(sources), config.eval_share, config.seed)
             masks = np.split(chosen, np.cumsum([len(one) for one in sources[:-1]]))
             sources, held_out = map(list, zip(*map(split_rows, sources, masks), strict=True))
-        feed, identity = _stored(setting, sources, [one.weight or 0 for one in mix], processor, collate)
-    rows = setting.limited(concatenate_datasets(held_out)) if held_out else None
-    return RunData(feed, rows, {"the data": identity, "the held-out data": columns_digest(rows, *_CONTENT)})
+        make_feed, identity = _stored(run, sources, [one.weight or 0 for one in mix], processor)
+    rows = run.limited(concatenate_datasets(held_out)) if held_out else None
+    return RunData(make_feed, rows, {"the data": identity, "the held-out data": columns_digest(rows, *_CONTENT)})
 
 
 def _stored(
-    setting: Setting, sources: list[Dataset], weights: list[float], processor: PLMProcessor, collate: Collate
-) -> tuple[Feed, Any]:
-    config, examples = setting.config, concatenate_datasets(sources)
-    sampler = partial(sampler_for, config, processor, examples, setting.place.slots, config.seed)
+    run: RunContext, sources: list[Dataset], weights: list[float], processor: PLMProcessor
+) -> tuple[_MakeFeed, Any]:
+    config, examples = run.config, concatenate_datasets(sources)
+    sampler = partial(sampler_for, config, processor, examples, run.place.slots, config.seed)
     if all(weights) and not all(map(len, sources)):
         raise UsageError("eval_share holds out the whole of one weighted source. Lower it, or give eval_data.")
 
@@ -107,17 +115,18 @@ def _stored(
         return [[rows[batch].tolist() for batch in step] for step in sampler(rows).steps(epoch)]
 
     every_row = sampler()  # Made in any case, as it refuses a row that is over the budget.
-    feed = setting.training_feed(examples, collate, mixed_steps if all(weights) else every_row.steps)
-    return feed, [columns_digest(examples, *_CONTENT), *weights]
+    make_feed = partial(run.training_feed, examples, mixed_steps if all(weights) else every_row.steps)
+    return make_feed, [columns_digest(examples, *_CONTENT), *weights]
 
 
-def _streamed(setting: Setting, mix: list[Ingredient], processor: PLMProcessor, collate: Collate) -> tuple[Feed, Any]:
-    config, place = setting.config, setting.place
+def _streamed(run: RunContext, mix: list[Ingredient], processor: PLMProcessor) -> tuple[_MakeFeed, Any]:
+    config, place = run.config, run.place
     if (config.max_tokens or processor.max_length) < processor.max_length:
         raise UsageError(
             f"A stream's rows are not known beforehand, so max_tokens, {config.max_tokens}, must hold any. "
             f"Raise it to {processor.max_length}, or lower max_length."
         )
-    sampler, steps = partial(sampler_for, config, processor), config.training_steps or 0
-    feed = StreamFeed(mix, read_options(config), processor, collate, sampler, place, config.stream_buffer, steps)
-    return feed, {"files": feed.description, "ranks": place.ranks, "num_workers": place.workers}
+    sources, sampler = EndlessSources(mix, read_options(config), config.seed), partial(sampler_for, config, processor)
+    steps = config.required("training_steps")
+    make_feed = partial(StreamFeed, sources, processor, sampler, place, config.stream_buffer, steps)
+    return make_feed, {"files": sources.description, "ranks": place.ranks, "num_workers": place.workers}

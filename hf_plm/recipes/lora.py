@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from hf_plm.processor import PLMProcessor
-from hf_plm.recipes.setting import Setting
+from hf_plm.recipes.context import RunContext
+from hf_plm.training.output import BASE
 
 
-def with_lora(setting: Setting, model: Any, processor: PLMProcessor, base: str | None) -> Any:
+def with_lora(run: RunContext, model: Any, processor: PLMProcessor, base: str | None) -> Any:
     """The model, with adapters in its language model. `base` is where exactly these weights can be loaded from."""
     from peft import LoraConfig, get_peft_model
 
-    config = setting.config
+    config = run.config
     layers = [
         name
         for name, module in model.named_modules()
@@ -21,12 +22,12 @@ def with_lora(setting: Setting, model: Any, processor: PLMProcessor, base: str |
     ]
     if base and not (Path(base) / "adapter_config.json").exists():
         base = str(Path(base).resolve()) if Path(base).exists() else base
-    elif setting.folder:
+    elif run.folder:
         # An adapter names its base, and this one exists nowhere else.
-        base = "../base"
-        if setting.is_first_rank and not (config.resume and (setting.folder / "base" / "config.json").exists()):
-            model.save_pretrained(setting.folder / "base")
-            processor.save_pretrained(setting.folder / "base")
+        base = f"../{BASE}"
+        if run.is_first_rank and not (config.resume and (run.folder / BASE / "config.json").exists()):
+            model.save_pretrained(run.folder / BASE)
+            processor.save_pretrained(run.folder / BASE)
     lora = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,

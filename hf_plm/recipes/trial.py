@@ -7,9 +7,9 @@ import numpy as np
 from hf_plm.config import BatchConfig
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.processor import Example
-from hf_plm.processor.visuals import Visual, store_visuals
-from hf_plm.recipes.setting import batch_limits
+from hf_plm.processor.example import Example, store_visuals
+from hf_plm.processor.visuals import Visual
+from hf_plm.recipes.context import batch_limits
 
 
 def worst_case_examples(config: BatchConfig, processor: PLMProcessor) -> list[Example]:
@@ -26,13 +26,7 @@ def worst_case_examples(config: BatchConfig, processor: PLMProcessor) -> list[Ex
         tiles_left -= tiles
         visuals = [Visual(Media("image", data=_noise_picture(random)), (32, 32))] * tiles
         text = random.integers(processor.tokenizer.vocab_size, size=length - tiles * processor.tokens_per_tile).tolist()
-        stored = {
-            "origin": "random data",
-            "stamp": processor.stamp,
-            "prefix": 0,
-            "prefix_length": 0,
-            **store_visuals(visuals),
-        }
+        stored = store_visuals(visuals, "random data", processor.stamp)
         ids = [processor.tokenizer.image_token_id] * tiles + text
         examples.append({"input_ids": ids, "labels": [IGNORE_INDEX] * tiles + text, "pixel_values": stored})
     return examples
@@ -44,6 +38,11 @@ def random_pictures(count: int, classes: int) -> list[dict[str, Any]]:
         {"image": _noise_picture(random), "label": int(random.integers(classes)), "row": row + 1}
         for row in range(count)
     ]
+
+
+def random_sequences(count: int, length: int, vocabulary_size: int) -> list[dict[str, Any]]:
+    rows = np.random.default_rng(0).integers(vocabulary_size, size=(count, length))
+    return [{"input_ids": ids, "origin": "random data"} for ids in rows]
 
 
 def _noise_picture(random: np.random.Generator) -> bytes:

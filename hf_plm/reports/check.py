@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -11,15 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.conversation import IGNORE_INDEX, conversations_in
 from hf_plm.data.prepare import map_rows
 from hf_plm.data.read import Rows
-from hf_plm.data.rejects import Summary, nothing_usable, parse_reject, reject_line
-from hf_plm.data.samplers import TokenBudgetSampler
+from hf_plm.data.rejects import Summary, parse_reject, reject_line
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.processor import SHRUNK, Example
-from hf_plm.processor.visuals import Visual, stored_visuals
+from hf_plm.processor.encoding import SHRUNK, Encoder
+from hf_plm.processor.example import stored_visuals
+from hf_plm.processor.visuals import Visual
+from hf_plm.reading.locations import no_rows
 from hf_plm.reports.doubts import doubts
 from hf_plm.reports.histogram import histogram
 from hf_plm.tokenizer.layout import TOO_LONG
@@ -40,10 +43,9 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str
     """The report, in JSON's types."""
     table = _SCHEMA.empty_table()
     if len(rows.dataset):
-        options = {"fn_kwargs": {"processor": processor}, "load_from_cache_file": False, "keep_in_memory": True}
-        table = map_rows(
-            rows.dataset, _examine, _SCHEMA, num_proc, batch_size=_ROWS_PER_BATCH, desc="Checking", **options
-        ).data.table
+        options = {"desc": "Checking", "load_from_cache_file": False, "keep_in_memory": True}
+        examine = partial(_examine, processor=processor)
+        table = map_rows(rows.dataset, examine, _SCHEMA, num_proc, _ROWS_PER_BATCH, **options).data.table
     errors = list(chain(rows.errors(), map(parse_reject, table["error"].drop_null().to_pylist())))
     usable = table.filter(table["error"].is_null())
     reasons = Counter(usable["shortened"].to_pylist())
@@ -59,7 +61,7 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str
         "rows": summary.counts(),
         "shortened": dict(reasons),
         "shapes": dict(rows.shapes),
-        "errors": by_cause(errors if summary.read else [nothing_usable(rows.name, ())]),
+        "errors": by_cause(errors if summary.read else [no_rows(rows.name)]),
         "warnings": by_cause(map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())),
         "notes": list(rows.notes),
         "lengths": histogram(whole),
@@ -100,25 +102,24 @@ def _tokens_when_shared(usable: pa.Table, max_tokens: int) -> int:
 
 
 def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
-    conversations = list(conversations_in(table.to_pydict()))
-    unlimited = replace(processor, max_length=sys.maxsize)
-    decoded: set[Visual] = set()
+    encoder = Encoder(processor)
+    unlimited = Encoder(replace(processor, max_length=sys.maxsize), encoder.header_of)
+    shrinking = Encoder(replace(processor, overflow="shrink"), encoder.header_of)
+    decode = cache(_decode)
     records = []
-    for conversation, whole in zip(conversations, unlimited.encode_each(conversations), strict=True):
+    for conversation in conversations_in(table.to_pydict()):
         record: dict[str, Any] = {}
         try:
-            record["warnings"] = [reject_line(warning.at(conversation.origin)) for warning in doubts(conversation)]
-            example = _raised(whole)
+            warnings = doubts(conversation, encoder.header_of)
+            record["warnings"] = [reject_line(warning.at(conversation.origin)) for warning in warnings]
+            example = unlimited.example(conversation)
             record["whole_length"] = example["length"]
             for visual in stored_visuals(example["pixel_values"]):
-                if visual not in decoded:
-                    for _ in visual.pictures():
-                        pass
-                    decoded.add(visual)
+                decode(visual)
             if example["length"] > processor.max_length:
-                (shrunk,) = replace(processor, overflow="shrink").encode_each([conversation])
+                shrunk = shrinking.example_or_error(conversation)
                 record["fits_shrunk"] = int(not isinstance(shrunk, DataError) and shrunk["shortened"] != TOO_LONG)
-                example = _raised(*processor.encode_each([conversation]))
+                example = encoder.example(conversation)
             record |= {name: example[name] for name in ("length", "shortened")}
             record |= {name: example["pixel_values"][name] for name in ("prefix", "prefix_length")}
             record["image_tokens"] = example["tiles"] * processor.tokens_per_tile
@@ -129,7 +130,6 @@ def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
     return pa.Table.from_pylist(records, _SCHEMA)
 
 
-def _raised(result: Example | DataError) -> Example:
-    if isinstance(result, DataError):
-        raise result
-    return result
+def _decode(visual: Visual) -> None:
+    for _ in visual.pictures():
+        pass

@@ -74,8 +74,8 @@ def _print_lengths(say: _Printer, report: dict[str, Any]) -> None:
         return
     say(
         f"{limit['rows_over']:,} rows are over max_length {limit['max_length']}: "
-        f"{limit['rows_shortened']:,} would be shortened "
-        f"and {limit['rows_lost']:,} lost. --max-length {limit['max_length_to_keep_all']} keeps them whole.",
+        f"{limit['rows_shortened']:,} would be shortened and {limit['rows_lost']:,} lost. "
+        f"--max-length {limit['max_length_to_keep_all']} keeps them whole.",
         "yellow",
     )
     if limit["rows_that_shrinking_keeps"] and report["settings"]["overflow"] != "shrink":

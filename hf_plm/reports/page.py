@@ -10,11 +10,8 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from hf_plm.processor.visuals import Visual
-from hf_plm.reports.rows import RowView, describe_cut
+from hf_plm.reports.rows import Preview, RowView, describe_cut
 from hf_plm.terminal import inert
-
-_PICTURE_SIDE, _FRAME_SIDE = 720, 240
 
 
 def render_page(views: list[RowView], **facts: Any) -> str:
@@ -22,7 +19,7 @@ def render_page(views: list[RowView], **facts: Any) -> str:
     rows = [
         {
             "view": view,
-            "figures": [_figure(visual, view, boxed=index == 0) for index, visual in enumerate(view.visuals)],
+            "figures": [_figure(preview, view, boxed=index == 0) for index, preview in enumerate(view.previews)],
         }
         for view in views
     ]
@@ -31,20 +28,16 @@ def render_page(views: list[RowView], **facts: Any) -> str:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: inert(value) if isinstance(value, str) else value,
     )
-    return environment.from_string(files("hf_plm.reports").joinpath("page.html").read_text("utf-8")).render(
-        rows=rows, **facts
-    )
+    template = environment.from_string(files("hf_plm.reports").joinpath("page.html").read_text("utf-8"))
+    return template.render(rows=rows, **facts)
 
 
-def _figure(visual: Visual, view: RowView, boxed: bool) -> dict[str, Any]:
-    pictures, size = [], (1, 1)
-    for picture in visual.pictures():
-        size = picture.size
-        pictures.append(_data_url(picture, _FRAME_SIDE if visual.frames else _PICTURE_SIDE))
+def _figure(preview: Preview, view: RowView, boxed: bool) -> dict[str, Any]:
+    visual, size, pictures = preview
     regions = json.loads(view.conversation.regions or "{}") if boxed else {}
     scale = (regions.get("width", size[0]), regions.get("height", size[1])) * 2
     return {
-        "pictures": list(zip(pictures, visual.frames or [None], strict=True)),
+        "pictures": list(zip(map(_data_url, pictures), visual.frames or [None], strict=True)),
         "grid": visual.grid,
         "boxes": [
             [100 * value / side for value, side in zip(box, scale, strict=True)] for box in regions.get("bbox", [])
@@ -54,8 +47,7 @@ def _figure(visual: Visual, view: RowView, boxed: bool) -> dict[str, Any]:
     }
 
 
-def _data_url(picture: Image.Image, side: int) -> str:
-    picture.thumbnail((side, side))
+def _data_url(picture: Image.Image) -> str:
     stream = io.BytesIO()
     picture.save(stream, "JPEG", quality=82)
     return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"

@@ -4,10 +4,16 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from PIL import Image
+
 from hf_plm.conversation import IGNORE_INDEX, Conversation
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.visuals import Visual, stored_visuals
+from hf_plm.processor.encoding import Encoder
+from hf_plm.processor.example import stored_visuals
+from hf_plm.processor.visuals import Visual
+
+_PICTURE_SIDE, _FRAME_SIDE = 720, 240
 
 
 class Run(NamedTuple):
@@ -16,27 +22,30 @@ class Run(NamedTuple):
     labelled: bool
 
 
+class Preview(NamedTuple):
+    visual: Visual
+    size: tuple[int, int]  # of the picture or frames as they are
+    pictures: list[Image.Image]  # scaled down
+
+
 @dataclass
 class RowView:
     conversation: Conversation
     facts: str = ""
     runs: list[Run] = field(default_factory=list)
-    visuals: list[Visual] = field(default_factory=list)
+    previews: list[Preview] = field(default_factory=list)
     error: DataError | None = None
 
 
 def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
-    (example,) = processor.encode_each([conversation])
-    if isinstance(example, DataError):
-        return RowView(conversation, error=example)
-    tokenizer = processor.tokenizer
-    control = set(tokenizer.all_special_ids)
-    visuals = stored_visuals(example["pixel_values"])
     try:
-        processor.load_tiles(visuals)
+        example = Encoder(processor).example(conversation)
+        previews = [_preview(visual) for visual in stored_visuals(example["pixel_values"])]
     except DataError as error:
         return RowView(conversation, error=error)
-    waiting = iter(visuals)
+    tokenizer = processor.tokenizer
+    control = set(tokenizer.all_special_ids)
+    waiting = (preview.visual for preview in previews)
 
     def style(token: tuple[int, int]) -> tuple[str, bool]:
         kind = "media" if token[0] == tokenizer.image_token_id else "control" if token[0] in control else "text"
@@ -49,9 +58,19 @@ def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
         runs += [Run(text, kind, labelled) for text in texts]
     labelled_tokens = sum(label != IGNORE_INDEX for label in example["labels"])
     facts = f"{example['length']:,} tokens, {labelled_tokens:,} with loss"
-    return RowView(
-        conversation, facts + (f"; shortened: {example['shortened']}" if example["shortened"] else ""), runs, visuals
-    )
+    if example["shortened"]:
+        facts += f"; shortened: {example['shortened']}"
+    return RowView(conversation, facts, runs, previews)
+
+
+def _preview(visual: Visual) -> Preview:
+    side = _FRAME_SIDE if visual.frames else _PICTURE_SIDE
+    pictures, size = [], (1, 1)
+    for picture in visual.pictures():
+        size = picture.size
+        picture.thumbnail((side, side))
+        pictures.append(picture)
+    return Preview(visual, size, pictures)
 
 
 def describe_cut(visual: Visual) -> str:

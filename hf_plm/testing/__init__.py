@@ -1,9 +1,8 @@
 """Helpers for tests, yours and ours. The library itself never imports them."""
 
 from hf_plm.testing.logs import extract_global_steps_from_log, extract_step_metrics
-from hf_plm.testing.microbatches import get_random_microbatch
+from hf_plm.testing.microbatches import get_random_microbatch, masked_token_loss
 from hf_plm.testing.tiny import tiny_model, tiny_tokenizer
-from hf_plm.training.loss import masked_token_loss
 
 __all__ = [
     "extract_global_steps_from_log",

@@ -1,8 +1,12 @@
-"""Random input for testing a loss."""
+"""Random input for testing a loss, in Megatron's layout, and our loss on it."""
+
+from collections.abc import Mapping
 
 import torch
 
+from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import UsageError, require_at_least
+from hf_plm.training.loss import logits_loss
 
 
 def get_random_microbatch(
@@ -35,3 +39,14 @@ def get_random_microbatch(
         },
         "forward_out": {"token_logits": logits.to(device)},
     }
+
+
+def masked_token_loss(
+    batch: Mapping[str, torch.Tensor], forward_out: Mapping[str, torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss and the number of targets, in Megatron's layout.
+
+    `batch` holds `labels` and `loss_mask`, [batch, sequence]; `forward_out` holds `token_logits`, sequence first.
+    """
+    labels = batch["labels"].masked_fill(~batch["loss_mask"].bool(), IGNORE_INDEX)
+    return logits_loss(forward_out["token_logits"], labels.T).loss, (labels != IGNORE_INDEX).sum()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import PerceptionLMForConditionalGeneration
 
-from hf_plm.models.load import check_pair
 from hf_plm.models.meta_params import config_from_params
+from hf_plm.models.pairing import check_pair
 from hf_plm.processor import PLMProcessor
 from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.tokenizer.vocabulary import LLAMA3_PATTERN, Vocabulary, spell, write_tokenizer_model

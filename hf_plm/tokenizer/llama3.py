@@ -1,5 +1,6 @@
 """The text-only tokenizer: loading, saving, the vocabulary and decoding."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -117,9 +118,12 @@ class Llama3Tokenizer(CallableTokenizer):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of what decides the ids: the same for equal tokenizers, in any folder and process."""
-        content = (self.vocabulary.digest, self.added_tokens_decoder, sorted(self.special_tokens_map.items()))
-        return xxhash.xxh3_64_hexdigest(repr(content).encode())
+        """A digest of how text becomes ids. Prepared datasets and checkpoints store it, so it may not change."""
+        added = [
+            (index, token.content, token.special, token.normalized, token.single_word, token.lstrip, token.rstrip)
+            for index, token in sorted(self.added_tokens_decoder.items())
+        ]
+        return xxhash.xxh3_64_hexdigest(json.dumps([self.vocabulary.digest, added]).encode())
 
     @property
     def vocab_size(self) -> int:

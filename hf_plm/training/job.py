@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_plm.data.feeds import Feed
+from hf_plm.batching.feeds import Feed
 from hf_plm.training.loss import Sums
 
 Loss = Callable[[Any, dict[str, Any], dict[str, Any]], Sums]  # takes the model, and a microbatch's inputs and targets
@@ -20,10 +20,10 @@ class Job:
     loss: Loss
     feed: Feed
     eval_feed: Feed | None
-    identity: dict[str, Any]  # of the data and the model; a resumed run must have the same
+    starting_weights: str  # their digest; a resumed run must have the same
+    identity: dict[str, Any] = field(default_factory=dict)  # of the data; likewise
     rate_of: Callable[[str], float | None] = lambda parameter_name: None  # where it is not the common rate
     sample_answers: Callable[[], str] = lambda: ""
-    merged: Callable[[Path], Any] = lambda adapter_folder: None  # the plain model that a saved adapter gives
 
 
 @dataclass

@@ -1,32 +1,33 @@
 """`replication_factor`: the same command as several ranks on this machine."""
 
-import contextlib
 import json
 import os
-import signal
+import pickle
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_plm.config import BatchConfig
 from hf_plm.errors import RanksFailed, UsageError
-from hf_plm.processes import LAUNCHER_VARIABLE, usable_cores
+from hf_plm.processes import LAUNCHER_VARIABLE, handling_signals, is_first_rank, usable_cores
 
+_RESULT_VARIABLE = "HF_PLM_RESULT"
 _SECONDS_TO_FOLLOW = 20  # for the others to end by themselves, once one rank has failed
 
 
-def is_launched() -> bool:
-    return "RANK" in os.environ
+def should_launch(config: BatchConfig) -> bool:
+    return config.replication_factor > 1 and "RANK" not in os.environ
 
 
-def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> None:
-    """Run a command of `hf-plm` as `config.replication_factor` processes.
+def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Any:
+    """Run a command of `hf-plm` as several processes, and return what the first gives to `hand_to_launcher`.
 
     torchrun would do, but it follows a one-line error with a page of traceback, and kills ranks 30 seconds after a
     signal, which may be before they have saved.
@@ -36,26 +37,48 @@ def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Non
         raise UsageError("replication_factor starts new processes, so the model and the data must be given as paths.")
     if 0 < torch.cuda.device_count() < ranks:
         raise UsageError(f"replication_factor is {ranks}, but there are {torch.cuda.device_count()} GPUs. Lower it.")
+    command = [sys.executable, "-m", "hf_plm", subcommand, "--config", json.dumps(settings)]
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        # In a session of its own, a rank gets Ctrl-C once, from here.
+        processes = [
+            subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
+            for environment in _environments(ranks, result)
+        ]
+        status = _wait_for(processes)
+        if not result.exists():
+            raise RanksFailed(status or 1)
+        return pickle.loads(result.read_bytes())
+
+
+def hand_to_launcher(result: Any) -> bool:
+    """Returns whether `launch` started this process, and so will report the result."""
+    path = os.environ.get(_RESULT_VARIABLE)
+    if path and is_first_rank():
+        Path(path).write_bytes(pickle.dumps(result))
+    return bool(path)
+
+
+def _environments(ranks: int, result: Path) -> Iterator[dict[str, str]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {
         "OMP_NUM_THREADS": max(usable_cores() // ranks, 1),
         **os.environ,
-        **{
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": port,
-            "WORLD_SIZE": ranks,
-            "LOCAL_WORLD_SIZE": ranks,
-            LAUNCHER_VARIABLE: os.getpid(),
-        },
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        LAUNCHER_VARIABLE: os.getpid(),
+        _RESULT_VARIABLE: result,
     }
-    command = [sys.executable, "-m", "hf_plm", subcommand, "--config", json.dumps(settings)]
-    processes = []
     for rank in range(ranks):
-        environment = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-        # In a session of its own, a rank gets Ctrl-C once, from here.
-        processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True))
+        yield {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+
+
+def _wait_for(processes: list[subprocess.Popen[bytes]]) -> int:
+    """Pass signals on until all have ended. Returns the status of the first that failed, or 0."""
 
     def forward(number: int, _: Any) -> None:
         for process in processes:
@@ -71,17 +94,4 @@ def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Non
                     process.wait(max(deadline - time.monotonic(), 0))
                 except subprocess.TimeoutExpired:
                     process.kill()
-    if code := next(filter(None, codes), 0):
-        raise RanksFailed(code)
-
-
-@contextlib.contextmanager
-def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Send Ctrl-C and SIGTERM to the handler for a while. Python lets only the main thread do that."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
+    return next(filter(None, codes), 0)

@@ -2,13 +2,11 @@
 
 import json
 import logging
-import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 
 from hf_plm.data.rejects import reject_line, rejects_in
@@ -17,7 +15,7 @@ from hf_plm.terminal import inert
 
 logger = logging.getLogger(__name__)
 
-METRICS, REJECTS = "metrics.jsonl", "rejects.jsonl"
+CONFIG, METRICS, REJECTS = "train_config.yaml", "metrics.jsonl", "rejects.jsonl"
 
 
 class RunLog:
@@ -61,10 +59,8 @@ class RunLog:
 
     def evaluation(self, step: int, metrics: dict[str, float], answers: str) -> None:
         self._record(step, {f"eval_{name}": value for name, value in metrics.items()}, answers)
-        self.say(
-            f"Evaluation after step {step} | eval_loss: {metrics['loss']:.4f} | eval_accuracy: "
-            f"{metrics['accuracy']:.4f}"
-        )
+        loss, accuracy = metrics["loss"], metrics["accuracy"]
+        self.say(f"Evaluation after step {step} | eval_loss: {loss:.4f} | eval_accuracy: {accuracy:.4f}")
         if answers:
             self.say(answers)
 
@@ -97,12 +93,3 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / METRICS
     lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]  # A kill may cut the last line short.
-
-
-def peak_memory(device: torch.device) -> int:
-    """In bytes: the GPU's, or this process's."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from hf_plm.batching.feeds import Placement
+from hf_plm.batching.microbatch import Microbatch
 from hf_plm.config import TrainConfig
-from hf_plm.data.feeds import Placement
-from hf_plm.data.microbatch import Microbatch
-from hf_plm.errors import DataError, UsageError
+from hf_plm.errors import DataError
+from hf_plm.processes import handling_signals
 from hf_plm.training import output
-from hf_plm.training.checkpoint import Progress, load_optimizer, save_checkpoint
+from hf_plm.training.checkpoint import OPTIMIZER, Progress, save_checkpoint
 from hf_plm.training.job import Job, Objective, TrainResult
-from hf_plm.training.launch import handling_signals
-from hf_plm.training.logs import REJECTS, RunLog, peak_memory
-from hf_plm.training.optimizer import halve_frozen_matrices, make_optimizer, rate_share
-from hf_plm.training.plm import recompute_in_timm_towers
+from hf_plm.training.logs import REJECTS, RunLog
+from hf_plm.training.memory import halve_frozen_matrices, peak_memory, recompute_activations
+from hf_plm.training.optimizer import load_state, make_optimizer, rate_share
 from hf_plm.training.ranks import together
 from hf_plm.training.stepping import evaluate, settle_bad_rows, summed, take_step
 from hf_plm.training.weights import gather_weights, load_weights
@@ -51,11 +51,11 @@ class Loop:
         if accelerator.mixed_precision == "bf16" and not accelerator.is_fsdp2:
             halve_frozen_matrices(job.model)
         if config.activation_checkpointing:
-            _recompute_activations(job.model)
+            recompute_activations(job.model)
         optimizer = make_optimizer(job.model, config, job.rate_of, accelerator.device)
         self._objective, self._optimizer = accelerator.prepare(Objective(job.model, job.loss), optimizer)
         if checkpoint:
-            load_optimizer(accelerator, self._optimizer, checkpoint)
+            load_state(accelerator, self._optimizer, checkpoint / OPTIMIZER)
         self._log = RunLog(accelerator, folder, job.feed.total_steps, config.log_every, progress.step)
         self._skipped = self._log.skipped if config.on_error == "skip" else None
 
@@ -189,10 +189,3 @@ class Loop:
             f"Done. Peak memory: {metrics['peak_memory'] / 2**30:.2f} GiB. Tokens per second: "
             f"{metrics.get('tokens_per_second', 0):.0f}.{saved}"
         )
-
-
-def _recompute_activations(model: Any) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise UsageError(f"A {model.config.model_type} model has no activation checkpointing. Turn it off.")
-    model.activation_checkpointing_enable({"use_reentrant": False})
-    recompute_in_timm_towers(model)

@@ -1,6 +1,5 @@
 """Losses as sums, which the loop divides by the targets of a whole step."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,17 +21,6 @@ def logits_loss(logits: torch.Tensor, labels: torch.Tensor) -> Sums:
     logits, labels = logits.flatten(0, -2), labels.flatten()
     loss = nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORE_INDEX, reduction="sum")
     return Sums(loss, (logits.argmax(-1) == labels).sum())
-
-
-def masked_token_loss(
-    batch: Mapping[str, torch.Tensor], forward_out: Mapping[str, torch.Tensor]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss and the number of targets, in Megatron's layout.
-
-    `batch` holds `labels` and `loss_mask`, [batch, sequence]; `forward_out` holds `token_logits`, sequence first.
-    """
-    labels = batch["labels"].masked_fill(~batch["loss_mask"].bool(), IGNORE_INDEX)
-    return logits_loss(forward_out["token_logits"], labels.T).loss, (labels != IGNORE_INDEX).sum()
 
 
 def head_loss(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,34 +3,27 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from hf_plm.config import CLASSIFICATION, CONVERSATION, TrainConfig
+from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
+from hf_plm.models.adapters import has_adapter
+from hf_plm.models.load import load_model
+from hf_plm.training.card import CARD, PLOT, write_card
 from hf_plm.training.checkpoint import RECORD, Progress, checkpoints, remove
 from hf_plm.training.job import Job
-from hf_plm.training.logs import METRICS, REJECTS, read_metrics
-from hf_plm.training.weights import Weights, has_adapter, save_weights
-from hf_plm.version import __version__
+from hf_plm.training.logs import CONFIG, METRICS, REJECTS, read_metrics
+from hf_plm.training.weights import Weights, save_model
 
-CONFIG = "train_config.yaml"
+ADAPTER, BASE = "adapter", "base"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
-_WOULD_BE_REPLACED = (
-    *_WEIGHTS,
-    *(
-        "config.json",
-        "*processor*.json",
-        "generation_config.json",
-        "tokenizer.*",
-        "tokenizer_config.json",
-        "chat_template.jinja",
-    ),
-    *("README.md", "loss.png", "adapter", "checkpoint-*"),
-)
+_SETTINGS = ("config.json", "generation_config.json", "*processor*.json", "tokenizer_config.json")
+_WOULD_BE_REPLACED = (*_WEIGHTS, *_SETTINGS, "tokenizer.*", "chat_template.jinja", CARD, PLOT, ADAPTER, "checkpoint-*")
 
 
 def _check_unused(folder: Path, config: TrainConfig) -> None:
@@ -45,8 +38,9 @@ def _check_unused(folder: Path, config: TrainConfig) -> None:
             f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "
             "or choose another output_dir."
         )
-    present = [path.name for pattern in _WOULD_BE_REPLACED for path in folder.glob(pattern)]
-    present += [METRICS] * ((folder / METRICS).exists() and not (folder / CONFIG).exists())
+    # A run that was stopped before its first step has left its config, and may have left these two.
+    patterns = _WOULD_BE_REPLACED + (METRICS, BASE) * (not (folder / CONFIG).exists())
+    present = [path.name for pattern in patterns for path in folder.glob(pattern)]
     if present and not has_run and not config.overwrite:
         raise UsageError(
             f"{folder} holds {present[0]}, which the run would replace. Choose another output_dir, or add --overwrite."
@@ -87,52 +81,13 @@ def finish(
     folder: Path, config: TrainConfig, job: Job, weights: Weights, progress: Progress, metrics: dict[str, Any]
 ) -> None:
     """Write the model, the plot and the card. The record comes last: it marks the run as finished."""
-    model = job.model
-    shutil.rmtree(folder / "adapter", ignore_errors=True)
-    if has_adapter(model):
-        save_weights(model, weights, folder / "adapter")
-        job.processor.save_pretrained(folder / "adapter")
-        model = job.merged(folder / "adapter")
-        weights = model.state_dict()
+    shutil.rmtree(folder / ADAPTER, ignore_errors=True)
+    if has_adapter(job.model):
+        save_model(job, weights, folder / ADAPTER)
+        job = replace(job, model=load_model(folder / ADAPTER))
+        weights = job.model.state_dict()
     for stale in [path for pattern in _WEIGHTS for path in folder.glob(pattern)]:
         stale.unlink()
-    save_weights(model, weights, folder)
-    job.processor.save_pretrained(folder)
-    _plot(read_metrics(folder), folder / "loss.png")
-    (folder / "README.md").write_text(_model_card(folder, config, progress.step, metrics), encoding="utf-8")
+    save_model(job, weights, folder)
+    write_card(folder, config, progress.step, metrics)
     progress.write(folder)
-
-
-def _plot(records: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
-    axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
-    for name, label, style in (("loss", "Training", "-"), ("eval_loss", "Held out", "o-")):
-        if points := [(record["step"], record[name]) for record in records if name in record]:
-            axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path)
-
-
-def _model_card(folder: Path, config: TrainConfig, steps: int, metrics: dict[str, Any]) -> str:
-    pipeline = {CONVERSATION: "image-text-to-text", CLASSIFICATION: "image-classification"}.get(
-        config.task, "fill-mask"
-    )
-    bases = [name for name in (config.model, config.vision_model) if name and not Path(name).exists()]
-    header = {
-        "library_name": "transformers",
-        "pipeline_tag": pipeline,
-        "tags": ["hf_plm"],
-        **({"base_model": bases} if bases else {}),
-    }
-    names = {"loss": "Loss at the last step", "eval_loss": "Held-out loss", "eval_accuracy": "Held-out accuracy"}
-    results = "".join(f"| {label} | {metrics[name]:.4f} |\n" for name, label in names.items() if name in metrics)
-    rejects = f" Skipped rows are listed in `{REJECTS}`." if (folder / REJECTS).exists() else ""
-    return (
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {folder.resolve().name}\n\n"
-        f"Trained for {steps:,} steps with hf_plm {__version__}. `{CONFIG}` holds every setting.{rejects} "
-        "The licences of the base models and the data apply.\n\n"
-        f"| Measure | Value |\n|---|---|\n{results}\n![The loss at each step](loss.png)\n"
-    )

@@ -35,13 +35,6 @@ def freeze_unused(model: nn.Module) -> None:
             parameter.requires_grad_(False)
 
 
-def recompute_in_timm_towers(model: nn.Module) -> None:
-    """transformers' switch for activation checkpointing does not reach them."""
-    for module in model.modules():
-        if hasattr(module, "timm_model"):
-            module.get_submodule("timm_model").set_grad_checkpointing(True)  # type: ignore[operator]
-
-
 def needs_tiles_always(model: nn.Module, ranks: int) -> bool:
     """Whether a batch of text alone would leave other ranks waiting for gradients, or reach no trained weight."""
     trained = trained_parts(model)

@@ -15,8 +15,8 @@ from accelerate import (
 from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 
+from hf_plm.batching.feeds import Placement
 from hf_plm.config import BatchConfig
-from hf_plm.data.feeds import Placement
 from hf_plm.errors import UsageError
 from hf_plm.processes import usable_cores
 

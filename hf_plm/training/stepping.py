@@ -11,8 +11,8 @@ from accelerate.utils import gather_object
 from torch import nn
 from tqdm.auto import tqdm
 
-from hf_plm.data.feeds import Feed, Placement
-from hf_plm.data.microbatch import Microbatch
+from hf_plm.batching.feeds import Feed, Placement
+from hf_plm.batching.microbatch import Microbatch
 from hf_plm.errors import DataError, UsageError
 
 
@@ -22,6 +22,11 @@ def summed(accelerator: Accelerator, *values: Any) -> list[float]:
         return [float(value) for value in values]
     tensors = [torch.as_tensor(value, dtype=torch.float64, device=accelerator.device) for value in values]
     return accelerator.reduce(torch.stack(tensors), "sum").tolist()
+
+
+def with_progress(accelerator: Accelerator, items: Iterable[Any], title: str, total: int) -> Iterable[Any]:
+    """The items, with a bar on the first rank's terminal."""
+    return tqdm(items, title, total, leave=False, delay=1, disable=None if accelerator.is_main_process else True)
 
 
 def settle_bad_rows(microbatches: Iterable[Microbatch], skipped: Callable[[list[DataError]], None] | None) -> None:
@@ -98,14 +103,7 @@ def evaluate(
     was_training = objective.training
     objective.eval()
     with torch.no_grad(), closing(feed.steps()) as steps:
-        for (batch,) in tqdm(
-            steps,
-            "Evaluating",
-            feed.total_steps,
-            leave=False,
-            delay=1,
-            disable=None if accelerator.is_main_process else True,
-        ):
+        for (batch,) in with_progress(accelerator, steps, "Evaluating", feed.total_steps):
             moved = batch.to(accelerator.device)
             with accelerator.autocast():
                 sums = objective(moved.inputs, moved.targets)

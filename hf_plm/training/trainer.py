@@ -12,22 +12,16 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from hf_plm.batching.collate import PLMCollator
+from hf_plm.batching.samplers import TokenBudgetSampler, example_columns
 from hf_plm.conversation import IGNORE_INDEX
-from hf_plm.data.collate import PLMCollator
-from hf_plm.data.samplers import TokenBudgetSampler, example_columns
 from hf_plm.errors import UsageError
 from hf_plm.models.attention import packed_attention_in
-from hf_plm.models.load import check_pair
+from hf_plm.models.pairing import check_pair
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.processor import Example
-from hf_plm.training.plm import (
-    freeze_unused,
-    labelled_loss,
-    needs_tiles_always,
-    plain_model,
-    recompute_in_timm_towers,
-    with_normalized_pixels,
-)
+from hf_plm.processor.example import Example
+from hf_plm.training.memory import recompute_in_timm_towers
+from hf_plm.training.plm import freeze_unused, labelled_loss, needs_tiles_always, plain_model, with_normalized_pixels
 
 
 class PLMTrainer(Trainer):

@@ -7,13 +7,11 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from hf_plm.models.load import load_whole
+from hf_plm.models.adapters import has_adapter, save_adapter
+from hf_plm.models.strict import load_whole
+from hf_plm.training.job import Job
 
 Weights = dict[str, torch.Tensor]
-
-
-def has_adapter(model: Any) -> bool:
-    return hasattr(model, "peft_config")
 
 
 def gather_weights(accelerator: Accelerator, objective: nn.Module) -> Weights:
@@ -26,10 +24,12 @@ def gather_weights(accelerator: Accelerator, objective: nn.Module) -> Weights:
     return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
 
 
-def save_weights(model: Any, weights: Weights, folder: Path) -> None:
-    """Write the model, or its adapter alone."""
+def save_model(job: Job, weights: Weights, folder: Path) -> None:
+    """Write the processor and the model, or its adapter alone."""
+    model = job.model
+    job.processor.save_pretrained(folder)
     if has_adapter(model):
-        model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
+        save_adapter(model, weights, job.starting_weights, folder)
         return
     weights = {
         name: tensor.to("cpu", torch.float32) if tensor.dtype == torch.bfloat16 else tensor

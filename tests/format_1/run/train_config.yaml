@@ -11,13 +11,13 @@ overflow: null
 conversation_format: null
 data:
 - prepared
+datasets_yaml: null
 media_root: null
 columns: null
 split: null
 allow_urls: false
 num_proc: null
 on_error: raise
-datasets_yaml: null
 max_tokens: 520
 micro_batch_size: null
 max_batch_tiles: null

@@ -1,0 +1,1 @@
+"""Examples to batches: which rows travel together, and loading them."""

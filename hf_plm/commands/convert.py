@@ -1,0 +1,13 @@
+"""`hf-plm convert`: a checkpoint in the other layout."""
+
+from pathlib import Path
+
+from hf_plm.config import ConvertConfig
+from hf_plm.models.convert import convert
+
+
+def run(config: ConvertConfig) -> int:
+    layout = convert(config.required("source"), Path(config.required("target")).expanduser(), config.to)
+    owner = "Meta's" if layout == "meta" else "transformers'"
+    print(f"Wrote {config.target} in {owner} layout.")
+    return 0

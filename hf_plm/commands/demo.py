@@ -1,0 +1,144 @@
+"""`hf-plm demo`: teach a small language model to name clothes, through the commands that any user would run."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from PIL import Image
+
+from hf_plm.commands.evaluate import evaluate
+from hf_plm.commands.train import train
+from hf_plm.config import DemoConfig, EvaluateConfig, TrainConfig
+from hf_plm.errors import UsageError
+from hf_plm.folders import require_unused
+from hf_plm.terminal import inert
+
+CLASSES = ("T-shirt", "Trousers", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+QUESTION = "What is this?"
+_NOTICE = "LICENSE.txt"
+_ANSWERS_SHOWN = 5
+
+
+def run(config: DemoConfig) -> int:
+    folder = Path(config.output_dir).expanduser()
+    data, trained = folder / "data", folder / "model"
+    if not (data / _NOTICE).exists():  # An earlier demo may be replaced, and nothing else.
+        require_unused(folder, "Choose another output_dir.")
+    _download(config.model, config.vision_model)
+    write_dataset(data)
+    print(f"Wrote a dataset to {data}. To train on your own, copy its pattern: each line of train.jsonl is like")
+    print(" ", (data / "train.jsonl").read_text().partition("\n")[0])
+
+    # A small picture needs few tokens: 112 pixels are 8 × 8 patches, pooled to 2 × 2.
+    parts: dict[str, Any] = {
+        "model": config.model,
+        "vision_model": config.vision_model,
+        "tile_size": 112,
+        "pooling_ratio": 4,
+        "tiling": "vanilla",
+    }
+    precision = "auto" if torch.cuda.is_available() else "bf16" if _cpu_has_bf16() else "fp32"
+
+    def accuracy(when: str, **model: Any) -> str:
+        predictions = str(folder / f"{when}.jsonl")
+        options: dict[str, Any] = {
+            "data": data / "test.jsonl",
+            "precision": precision,
+            "batch_size": 50,
+            "max_new_tokens": 5,
+            "max_tokens": 2048,
+        }
+        results = evaluate(EvaluateConfig(**model, **options, predictions=predictions))
+        return f"Accuracy {when}: {results['exact_match']:.0%}"
+
+    print(accuracy("before", **parts), flush=True)
+    result = train(
+        TrainConfig(
+            **parts,
+            data=data / "train.jsonl",
+            output_dir=str(trained),
+            overwrite=True,
+            freeze=["vision", "language"],
+            micro_batch_size=8,
+            training_steps=config.training_steps,
+            warmup_steps=10,
+            learning_rate=2e-3,
+            precision=precision,
+            log_every=10,
+            save_every=0,
+        )
+    )
+    if result.interrupted:
+        return 128 + result.interrupted
+    print(accuracy("after", model=str(trained)))
+    for line in (folder / "after.jsonl").read_text(encoding="utf-8").splitlines()[:_ANSWERS_SHOWN]:
+        record = json.loads(line)
+        print(inert(f"  {record['origin']}: {record['prediction']!r}, expected {record['answers'][0]!r}"))
+    command = [
+        "hf-plm",
+        "generate",
+        "--model",
+        str(trained),
+        "--image",
+        str(data / "images" / "test-0.png"),
+        "--prompt",
+        QUESTION,
+    ]
+    print(f"Next, try:\n  {_as_typed(command)}")
+    return 0
+
+
+def write_dataset(folder: Path) -> None:
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    shipped = files("hf_plm.commands") / "demo_data"
+    (folder / _NOTICE).write_bytes((shipped / _NOTICE).read_bytes())
+    with (shipped / "fashion_mnist.npz").open("rb") as stream, np.load(stream) as arrays:
+        for split in ("train", "test"):
+            lines = []
+            for index, (pixels, label) in enumerate(
+                zip(arrays[f"{split}_images"], arrays[f"{split}_labels"], strict=True)
+            ):
+                name = f"images/{split}-{index}.png"
+                Image.fromarray(pixels).save(folder / name)
+                turns = [{"from": "human", "value": f"<image>\n{QUESTION}"}, {"from": "gpt", "value": CLASSES[label]}]
+                lines.append(json.dumps({"image": name, "conversations": turns}) + "\n")
+            (folder / f"{split}.jsonl").write_text("".join(lines))
+
+
+def _download(*models: str) -> None:
+    for model in models:
+        try:
+            if not Path(model).is_dir():
+                snapshot_download(
+                    model,
+                    allow_patterns=["config.json", "*processor_config.json", "*token*.json", "model*.safetensors"],
+                    max_workers=2,
+                )
+        except (OSError, ValueError) as error:
+            commands = "".join(f"\n  hf download {name} --local-dir {name.rpartition('/')[2]}" for name in models)
+            folders = [name.rpartition("/")[2] for name in models]
+            raise UsageError(
+                f"The demo cannot fetch {model} ({type(error).__name__}). Where the Hub can be reached, run{commands}\n"
+                f"then copy the folders here and run\n  hf-plm demo --model {folders[0]} --vision-model {folders[1]}"
+            ) from None
+
+
+def _cpu_has_bf16() -> bool:
+    """Elsewhere bf16 is emulated, and slower than float32."""
+    return any(getattr(torch.cpu, name, bool)() for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
+
+
+def _as_typed(command: list[str]) -> str:
+    """After `make demo`, the script is in `.venv` and not on the path."""
+    script = Path(sys.executable).with_name(command[0])
+    if not shutil.which(command[0]) and script.exists():
+        command = [os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script), *command[1:]]
+    return shlex.join(command)

@@ -1,0 +1,69 @@
+"""A LoRA adapter's folder: peft's files, and a record of the weights that it was trained on."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_plm.errors import UsageError
+from hf_plm.hub import find_file, read_json
+from hf_plm.models.digest import weights_digest
+from hf_plm.records import read_record, write_record
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_RECORD = "plm_adapter.json"
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def save_adapter(model: Any, weights: dict[str, torch.Tensor], base_digest: str, folder: Path) -> None:
+    model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # peft writes a blank form.
+    base = Path(model.peft_config["default"].base_model_name_or_path or "")
+    relative = os.path.relpath(base, folder.resolve()) if base.is_absolute() else None
+    write_record(folder / _RECORD, FORMAT_VERSION, {"base_weights": base_digest, "base_from_here": relative})
+
+
+def base_of(source: str, **hub_options: Any) -> str | None:
+    """The model that an adapter was trained on, also if the two have moved together; None if it is no adapter."""
+    if not (adapter := read_json(source, "adapter_config.json", **hub_options)):
+        return None
+    base = adapter["base_model_name_or_path"] or ""
+    if base and not base.startswith(("/", "..")):
+        return base
+    for place in filter(None, (base, _record(source, hub_options).get("base_from_here"))):
+        if (path := Path(source).expanduser() / place).is_dir():
+            return str(path)
+    raise UsageError(
+        f"{source} is an adapter for the model {base!r}, which is not there. "
+        "Give its place as base_model_name_or_path in adapter_config.json."
+    )
+
+
+def _record(source: str, hub_options: dict[str, Any]) -> dict[str, Any]:
+    """Empty for an adapter that peft saved alone."""
+    path = find_file(source, _RECORD, **hub_options)
+    return read_record(path, FORMAT_VERSION) if path else {}
+
+
+def merged(base: Any, source: str, **hub_options: Any) -> Any:
+    """The base model, with the adapter added into its weights."""
+    from peft import PeftModel
+
+    trained_on = _record(source, hub_options).get("base_weights")
+    # Other types round the weights otherwise, and offloaded ones cannot be read.
+    comparable = all(one.dtype in (torch.float32, torch.bfloat16) and not one.is_meta for one in base.parameters())
+    if trained_on and comparable and trained_on != weights_digest(base):
+        logger.warning(
+            "%s has other weights than when the adapter %s was trained on it, so answers may be wrong. "
+            "Restore it, or use the merged model in the run's folder.",
+            base.name_or_path,
+            source,
+        )
+    return PeftModel.from_pretrained(base, source, **hub_options).merge_and_unload().requires_grad_()

@@ -1,0 +1,70 @@
+"""Sources that are read round and round, in shares, from a place that can be saved."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from hf_plm.reading.locations import no_rows
+from hf_plm.reading.mixes import Ingredient
+from hf_plm.reading.outcomes import Outcome, ReadOptions, parse_records, parts_in
+from hf_plm.reading.rows import RowReader
+from hf_plm.reading.sources import Part
+
+_MAY_BE_EMPTY_BYTES = 2**14
+
+
+@dataclass
+class Cursor:
+    """How far one reader is through one source."""
+
+    lap: int = 0
+    part: int = 0
+    record: int = 0
+
+
+class EndlessSources:
+    """Weighted sources or, without weights, all of them joined into one."""
+
+    def __init__(self, mix: Sequence[Ingredient], options: ReadOptions, seed: int) -> None:
+        self._options, self._seed = options, seed
+        groups = [[one] for one in mix] if all(one.weight for one in mix) else [list(mix)]
+        self.weights = [group[0].weight or 1 for group in groups]
+        self._known_columns = RowReader(options.columns).known_columns
+        self._parts = [list(filter(self._has_rows, parts_in(group, options, streaming=True))) for group in groups]
+        if not all(self._parts):
+            raise no_rows("the stream")
+
+    def _has_rows(self, part: Part) -> bool:
+        """An empty file would starve its reader."""
+        return part.size is None or part.size > _MAY_BE_EMPTY_BYTES or any(part.records(self._known_columns))
+
+    @property
+    def description(self) -> list[Any]:
+        """What a resumed run recognises them by, without reading them."""
+        return [[part.name.rpartition("/")[2], part.size] for parts in self._parts for part in parts] + self.weights
+
+    def take(self, records: Iterator[tuple[Part, str, Any]], count: int) -> Iterator[Outcome]:
+        return parse_records(islice(records, count), RowReader(self._options.columns), self._options)
+
+    def records(self, source: int, cursor: Cursor, shard: int, shards: int) -> Iterator[tuple[Part, str, Any]]:
+        """A shard's records of a source, for ever: whole files where they divide evenly, else every n-th row."""
+        parts = self._parts[source]
+        by_file = len(parts) % shards == 0 or len(parts) >= 8 * shards
+        while True:
+            order = np.random.default_rng([self._seed, source, cursor.lap]).permutation(len(parts)).tolist()
+            own = order[shard::shards] if by_file else order
+            empty = cursor.part == cursor.record == 0
+            for number in own[cursor.part :]:
+                for origin, value in islice(parts[number].records(self._known_columns), cursor.record, None):
+                    cursor.record += 1
+                    empty = False
+                    # The lap shifts the turns, so that with fewer rows than readers each still gets some.
+                    if by_file or (cursor.record + cursor.part + cursor.lap) % shards == shard:
+                        yield parts[number], origin, value
+                cursor.part, cursor.record = cursor.part + 1, 0
+            if empty:
+                raise no_rows(parts[own[0]].name)
+            cursor.lap, cursor.part = cursor.lap + 1, 0
