@@ -191,7 +191,7 @@ class TrainConfig(BatchConfig):
     save_every: int = _operation(500, "Steps between checkpoints; 0 for none but on a signal.", at_least=0)
     keep_checkpoints: int = _operation(2, "How many of the latest checkpoints to keep, beside the best.", at_least=1)
     report_to: list[str] | None = _operation(None, "accelerate's trackers, such as tensorboard or wandb.")
-    resume: bool = _operation(False, "Go on from the latest checkpoint in output_dir.")
+    resume: bool = _operation(False, "Go on from the latest checkpoint in output_dir; given alone, with its settings.")
     overwrite: bool = _operation(False, "Replace the run in output_dir.")
 
     image_size: int | None = _vision(None, "The side of a picture, in pixels; by default, the model's.", at_least=1)

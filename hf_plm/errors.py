@@ -1,6 +1,8 @@
 """Errors that are the user's to mend. The command line prints them without a traceback."""
 
+import difflib
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 _SHORT = reprlib.Repr()
@@ -72,3 +74,9 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
     """The settings that `before` records and `now` gives another value, in words; empty if there are none."""
     changed = (name for name in before if before[name] != now.get(name))
     return "; ".join(f"{name} was {quoted(before[name])} and is now {quoted(now.get(name))}" for name in changed)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return "".join(
+        f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    )

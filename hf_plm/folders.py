@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hf_plm.errors import UsageError
@@ -41,3 +41,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
         publish(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def open_up_weights(folder: Path) -> None:
+    """safetensors writes files for their owner alone; give them the permissions that their folder has."""
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # Some mounts have no permissions to change.
+            path.chmod(folder.stat().st_mode & 0o666)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, suggestion
 from hf_plm.records import parse_json_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -28,17 +28,21 @@ def find_file(source: str, name: str, **hub_options: Any) -> Path | None:
     except errors.LocalEntryNotFoundError:
         if _is_cached(source, hub_options):
             return None
-        raise UsageError(
-            f"{source} is not a folder, and the Hub cannot be reached or refuses it. Check the path; or, for a Hub "
-            f"model, run `hf auth login` if it is gated and `hf download {source}` where there is a connection."
-        ) from None
+        advice = (
+            "is not a folder, and the Hub cannot be reached or refuses it. Check the name; if the model is gated, "
+            "accept its licence and run `hf auth login`; if there is no connection, copy it here and give its folder."
+        )
     except errors.EntryNotFoundError:
         return None
     except (errors.HFValidationError, errors.HfHubHTTPError):
-        raise UsageError(
-            f"{source} is neither a folder nor a Hub model that you can open. Check the name; for a gated or private "
-            "model, run `hf auth login`."
-        ) from None
+        advice = (
+            "is neither a folder nor a Hub model that you can open. Check the name; for a gated or private model, "
+            "run `hf auth login`."
+        )
+    if "/" in source and folder.parent.is_dir():
+        near = suggestion(source, (str(path) for path in folder.parent.iterdir() if path.is_dir()))
+        raise UsageError(f"There is no folder {source}.{near or ' Check the path.'}")
+    raise UsageError(f"{source} {advice}")
 
 
 def _is_cached(source: str, hub_options: dict[str, Any]) -> bool:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -35,6 +36,8 @@ def test_each_command_has_help(cli, capsys, name):
         (["--config", "{epoch: 2}"], "unknown key 'epoch'. Did you mean epochs?"),
         (["--config", "b16"], "neither a file nor one of the shipped ones: b16_cifar10, "),
         (["--config", "{a: [}"], "is not valid YAML"),
+        (["--lr", "1"], "no option --lr. Did you mean --learning-rate?"),
+        (["--max_steps", "1"], "Did you mean --training-steps?"),
         (["--epochs", "two"], "epochs is 'two'. It must be a number."),
         (["--max-tokens", "0"], "max_tokens is 0. It must be at least 1."),
         (["--max-tokens", "100"], "Raise max_tokens to"),
@@ -42,7 +45,7 @@ def test_each_command_has_help(cli, capsys, name):
         (["--freeze", "vision", "projector", "language"], "nothing to train"),
         (["--mixup", "0.2"], "mixup does not apply to the task conversation"),
         (["--tokenizer", SMOLLM2], "the tokenizer belongs to another model"),
-        (["--tile-size", "112"], "cannot take tile_size 112"),
+        (["--tile-size", "112"], "cannot take tile_size 112. Use 56,"),
         (["--tile-size", "100"], "multiple of the patch size, 14"),
         (["--report-to", "nowhere"], "nowhere, which is no installed tracker"),
         (["--eval-split", "test"], "has no splits, so none named 'test'"),
@@ -59,7 +62,67 @@ def test_a_slip_gets_one_line_and_leaves_no_run(cli, plm_folder, data_file, tmp_
     )
     assert message in printed.splitlines()[-1]
     assert "Step: " not in printed
-    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+    assert not (tmp_path / "run").exists()
+
+
+def test_slips_in_paths_are_found_before_anything_slow_is_imported(plm_folder, data_file, tmp_path):
+    (tmp_path / "cut/checkpoint-5").mkdir(parents=True)
+    for name in ("train_config.yaml", "checkpoint-5/training_state.json"):
+        (tmp_path / "cut" / name).touch()
+    train = f"train --model {plm_folder} --data {data_file} --output-dir"
+    slips = {
+        "check gone.json": "gone.json: there is no such file",
+        f"{train} {tmp_path}/new --eval-data gone.json": "gone.json: there is no such file",
+        f"{train} {tmp_path}/cut": "already holds a run",
+        f"evaluate {data_file} --model {tmp_path}/cutt": f"no folder {tmp_path}/cutt. Did you mean {tmp_path}/cut?",
+        f"generate q --model {tmp_path}/cut": f"has not finished. Finish it with --resume, or give {tmp_path}/cut/che",
+        f"generate q --model {plm_folder} --image gone.jpg": "There is no file gone.jpg",
+        f"generate --model {plm_folder} --image a.jpg What?": "Put --prompt before the question",
+        f"convert {plm_folder} {tmp_path}/cut": "already exists",
+    }
+    code = "import sys; from hf_plm.cli import main; sys.stderr = sys.stdout\n"
+    code += "print([main(line.split()) for line in sys.argv[1:]], {'torch', 'datasets'} & set(sys.modules))"
+    *errors, last = subprocess.check_output([sys.executable, "-c", code, *slips], text=True).splitlines()
+    assert last == f"{[1] * len(slips)} set()"
+    for error, expected in zip(errors, slips.values(), strict=True):
+        assert expected in error
+
+
+def test_a_run_says_what_it_has_and_resumes_from_its_folder_alone(cli, plm_folder, data_file, tmp_path):
+    run = tmp_path / "run"
+    flags = [
+        "--eval-share",
+        0.25,
+        "--warmup-steps",
+        20,
+        "--max-tokens",
+        2000,
+        "--save-every",
+        1,
+        "--keep-checkpoints",
+        9,
+    ]
+    printed = cli("train", "--model", plm_folder, "--data", data_file, "--output-dir", run, *flags)
+    *steps, evaluation = read_jsonl(run / "metrics.jsonl")
+    rows = sum(step["rows"] for step in steps)
+    assert f"The data is {rows} rows, and {12 - rows} more held out." in printed
+    assert f"That makes only {len(steps)} steps" in printed
+    assert "the rate never reaches its peak" in printed
+    tokens, seconds = (
+        sum(step["seconds"] * step.get(name, 1) for step in steps[1:]) for name in ("tokens_per_second", "")
+    )
+    assert f"Tokens per second: {tokens / seconds:.0f}." in printed
+    assert evaluation["answers"][0].keys() == {"origin", "prediction", "expected"}
+    assert (run / "model.safetensors").stat().st_mode == (run / "config.json").stat().st_mode
+    (run / "training_state.json").unlink()
+    shutil.rmtree(run / "checkpoint-2")
+    assert ", from step 1" in cli("train", "--output-dir", run, "--resume")
+
+
+def test_generate_warns_of_a_new_projector_and_of_a_video_given_as_a_picture(cli, parts, media):
+    arguments = ["generate", "q", "--model", parts / "llama", "--vision-model", parts / "vit", "--max-new-tokens", 1]
+    assert "the model cannot see" in cli(*arguments)
+    assert "a video with --video" in cli(*arguments, "--image", media / "a.mp4", status=1)
 
 
 def test_missing_pieces(cli, data_file):

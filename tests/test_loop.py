@@ -142,7 +142,7 @@ def test_evaluation_equals_the_stock_loss(config, data_file, processor, examples
 
 def test_a_held_out_share_is_not_trained_on(config):
     result = train(config(eval_share=0.3, sample_answers=12))
-    assert sum(one["rows"] for one in steps_of(result)) + len(result.metrics["answers"].splitlines()) == 12
+    assert sum(one["rows"] for one in steps_of(result)) + len(result.metrics["answers"]) == 12
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ class Placement:
 
 class Feed(Protocol):
     total_steps: int
+    num_rows: int | None  # unknown for a stream
 
     def steps(self, start: int = 0, position: Any = None) -> Steps: ...
 
@@ -65,6 +66,7 @@ class PlannedFeed:
         total_steps: int | None = None,
     ) -> None:
         self._batches, self._plan, self._place = Batches(dataset, collate), plan, place
+        self.num_rows: int | None = len(dataset)
         self.total_steps = total_steps or sum(
             math.ceil(len(plan(epoch)) * min(epochs - epoch, 1)) for epoch in range(math.ceil(epochs))
         )

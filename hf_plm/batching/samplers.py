@@ -1,9 +1,7 @@
 """`TokenBudgetSampler`: which rows travel together."""
 
-import gc
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from torch.utils.data import Sampler
 from hf_plm.batching.planning import Limits, Sizes, Step, packed_steps, padded_steps, steps_in_order, stretched
 from hf_plm.data.columns import as_integers, column
 from hf_plm.errors import UsageError, require_at_least
+from hf_plm.processes import no_garbage_collection
 
 
 class TokenBudgetSampler(Sampler[list[int]]):
@@ -99,7 +98,8 @@ class TokenBudgetSampler(Sampler[list[int]]):
 
     def _plan(self, epoch: int) -> list[Step]:
         random = np.random.default_rng([self.seed, epoch])
-        with _no_garbage_collection():
+        # A plan is a million small lists and no cycles; scanning them again and again would double the time.
+        with no_garbage_collection():
             rows, starts = self._groups(random)
             sizes = self._sizes(rows, starts)
             if not self._has_budget:
@@ -172,15 +172,3 @@ def _require_within(values: np.ndarray, limit: int, unit: str, setting: str, alt
             f"{over} sample(s) exceed {setting}={limit}; the largest, at index {index}, has {values[index]} {unit}. "
             f"Raise {setting} to {values[index]}, or lower {alternative}."
         )
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A plan is a million small lists and no cycles; scanning them again and again would double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

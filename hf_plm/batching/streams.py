@@ -40,6 +40,7 @@ class StreamFeed:
         collate: Collate,
     ) -> None:
         self.total_steps = total_steps
+        self.num_rows: int | None = None
         self._place = place
         self._stream = _Stream(sources, processor, collate, make_sampler, place, buffer_size)
 

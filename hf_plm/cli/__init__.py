@@ -1,16 +1,19 @@
 """`hf-plm`: arguments in, exit status out. Nothing slow is imported until a command runs."""
 
+import gc
 import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from hf_plm import config
-from hf_plm.cli.arguments import Command, parse_settings, suggestion
-from hf_plm.errors import RanksFailed, UsageError, quoted
-from hf_plm.processes import end_with_launcher, is_first_rank
+from hf_plm.cli.arguments import Command, parse_settings
+from hf_plm.cli.preflight import preflight
+from hf_plm.errors import RanksFailed, UsageError, quoted, suggestion
+from hf_plm.processes import end_with_launcher, is_first_rank, no_garbage_collection
 from hf_plm.terminal import inert
 from hf_plm.version import __version__
 
@@ -43,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         settings = parse_settings(f"hf-plm {name}", COMMANDS[name], rest)
         _set_up_logging()
-        return import_module(f"hf_plm.commands.{name}").run(settings)
+        preflight(settings)
+        return _imported(f"hf_plm.commands.{name}").run(settings)
     except RanksFailed as error:
         if error.status < 0:
             print(f"Error: {error}", file=sys.stderr)
@@ -57,6 +61,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _imported(name: str) -> ModuleType:
+    """Importing torch and transformers makes a million lasting objects; scanning them for garbage takes seconds."""
+    if "torch" in sys.modules:
+        return import_module(name)
+    with no_garbage_collection():
+        module = import_module(name)
+        gc.freeze()
+    return module
 
 
 def _overview() -> str:

@@ -1,8 +1,7 @@
 """A command's settings, from a YAML file and the flags that override it."""
 
 import argparse
-import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import Field, fields
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -12,8 +11,30 @@ from typing import Any, NamedTuple
 import jsonargparse
 import yaml
 
-from hf_plm.errors import UsageError, quoted
+from hf_plm.errors import UsageError, quoted, suggestion
+from hf_plm.runs import CONFIG
 from hf_plm.settings import Settings, flag
+
+# What transformers, TRL and torchrun call these settings, where the likeliest spelling would mislead.
+_OTHER_NAMES = {
+    "learning_rate": ("lr",),
+    "training_steps": ("max_steps", "steps", "num_steps"),
+    "epochs": ("num_train_epochs", "num_epochs"),
+    "micro_batch_size": ("batch_size", "per_device_train_batch_size"),
+    "precision": ("bf16", "fp16", "mixed_precision", "dtype"),
+    "activation_checkpointing": ("gradient_checkpointing",),
+    "model": ("model_name_or_path",),
+    "data": ("dataset", "dataset_name", "data_path"),
+    "output_dir": ("output", "out"),
+    "save_every": ("save_steps",),
+    "eval_every": ("eval_steps",),
+    "log_every": ("logging_steps",),
+    "keep_checkpoints": ("save_total_limit",),
+    "resume": ("resume_from_checkpoint",),
+    "lora_rank": ("lora", "lora_r"),
+    "max_length": ("max_seq_length", "cutoff_len"),
+    "replication_factor": ("nproc", "nproc_per_node", "num_processes", "gpus"),
+}
 
 
 class Command(NamedTuple):
@@ -23,8 +44,9 @@ class Command(NamedTuple):
     shares_config_with: type[Settings] = Settings  # whose YAML files it takes too, passing over what it has no use for
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1))
+def _meant(name: str, known: Collection[str]) -> str:
+    """Our name for a setting that has another elsewhere; otherwise the name itself."""
+    return next((ours for ours, others in _OTHER_NAMES.items() if name in others and ours in known), name)
 
 
 def _takes_many(item: Field[Any]) -> bool:
@@ -38,9 +60,8 @@ def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> 
     given = vars(namespace)
     flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
     if flags:
-        raise UsageError(
-            f"{program} has no option {flags[0]}.{suggestion(flags[0], map(flag, known))} --help lists them."
-        )
+        hint = suggestion(flag(_meant(flags[0][2:].replace("-", "_"), known)), map(flag, known))
+        raise UsageError(f"{program} has no option {flags[0]}.{hint} --help lists them.")
     for name in command.positionals:
         if unknown and name not in given:
             given[name], unknown = (unknown, []) if _takes_many(known[name]) else (unknown[0], unknown[1:])
@@ -48,6 +69,9 @@ def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> 
         raise UsageError(
             f"{program} does not expect {quoted(unknown[0])}. Put its flag before it, and quote text with spaces."
         )
+    if given.get("resume") and "output_dir" in given and given.keys().isdisjoint(("config", "data")):
+        saved = Path(given["output_dir"], CONFIG).expanduser()
+        given |= {"config": str(saved)} if saved.is_file() else {}
     if "config" in given:
         keys = [*known, *(item.name for item in fields(command.shares_config_with))]
         given = _read_config(given["config"], keys) | given
@@ -60,7 +84,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _flag_parser(
-    program: str, summary: str, known: Iterable[Field[Any]], positionals: Sequence[str]
+    program: str, summary: str, known: Collection[Field[Any]], positionals: Sequence[str]
 ) -> argparse.ArgumentParser:
     usage = " ".join([program, *(name.upper() for name in positionals), "[options]"])
     parser = _Parser(program, usage, summary, argument_default=argparse.SUPPRESS, allow_abbrev=False)
@@ -69,17 +93,21 @@ def _flag_parser(
         metavar="FILE",
         help="A YAML file of these options, or the name of a shipped one. Flags override it.",
     )
+    groups: dict[tuple[str, ...], Any] = {(): parser}
+    has_tasks = any(item.name == "task" for item in known)
     for item in known:
-        choices = item.metadata["choices"]
+        tasks = item.metadata["tasks"] if has_tasks else ()
+        if tasks not in groups:
+            groups[tasks] = parser.add_argument_group(f"with --task {' or '.join(tasks)}")
+        group, choices = groups[tasks], item.metadata["choices"]
         help = item.metadata["help"] + (f" Default: {item.default}." if item.default else "")
         if item.type is bool:
-            parser.add_argument(flag(item.name), nargs="?", const=True, metavar="false", help=help)
-            parser.add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false", help=argparse.SUPPRESS)
+            group.add_argument(flag(item.name), nargs="?", const=True, metavar="false", help=help)
+            group.add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false", help=argparse.SUPPRESS)
         else:
             many: dict[str, Any] = {"nargs": "+", "action": "extend"} if _takes_many(item) else {}
-            parser.add_argument(
-                flag(item.name), metavar="|".join(choices) or item.name.rpartition("_")[2].upper(), help=help, **many
-            )
+            metavar = "|".join(choices) or item.name.rpartition("_")[2].upper()
+            group.add_argument(flag(item.name), metavar=metavar, help=help, **many)
     return parser
 
 
@@ -105,9 +133,8 @@ def _read_config(source: str, known: list[str]) -> dict[str, Any]:
         raise UsageError(f"{source} holds {quoted(values)}. Write it as lines of `setting: value`.")
     values = {str(key).replace("-", "_"): value for key, value in values.items()}
     if unknown := [key for key in values if key not in known]:
-        raise UsageError(
-            f"{source} has the unknown key {quoted(unknown[0])}.{suggestion(unknown[0], known)} --help lists them."
-        )
+        hint = suggestion(_meant(unknown[0], known), known)
+        raise UsageError(f"{source} has the unknown key {quoted(unknown[0])}.{hint} --help lists them.")
     return values
 
 

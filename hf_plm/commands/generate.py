@@ -70,7 +70,12 @@ def run(config: GenerateConfig) -> int:
     processor = open_processor(config, for_weights=True)
     row = {name: getattr(config, name) for name in ("image", "video", "start_time", "end_time", "system")}
     (prompt,) = _prompts([{"question": question, **row}])
-    batch = prompt_batch(processor, [prompt._replace(origin="")])  # before the weights load
+    try:
+        batch = prompt_batch(processor, [prompt._replace(origin="")])  # before the weights load
+    except DataError as error:
+        if error.cause.startswith("unreadable"):  # Its remedy speaks of rows.
+            error.remedy = "Give pictures with --image, and a video with --video."
+        raise
     model = open_model(config, processor, dtype="auto" if device == "cuda" else torch.float32).to(device)
     torch.manual_seed(config.seed)
     sampling = {"do_sample": True, "temperature": config.temperature} if config.temperature else {}

@@ -5,13 +5,11 @@ from pathlib import Path
 from hf_plm.config import PrepareConfig
 from hf_plm.data.stored import save_prepared
 from hf_plm.errors import UsageError
-from hf_plm.folders import require_unused
 from hf_plm.recipes.opening import data_sources, open_examples, open_processor
 
 
 def run(config: PrepareConfig) -> int:
     folder = Path(config.required("output_dir")).expanduser()
-    require_unused(folder)
     mix = data_sources(config)
     if any(one.weight for one in mix):
         raise UsageError("A prepared dataset holds no weights. Prepare each source alone, and weigh them in train.")

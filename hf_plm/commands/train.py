@@ -14,11 +14,11 @@ from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
 from hf_plm.models.adapters import has_adapter
 from hf_plm.recipes.context import RunContext
+from hf_plm.runs import RECORD, checkpoints, read_metrics
 from hf_plm.training import output
-from hf_plm.training.checkpoint import RECORD, Progress, checkpoints
+from hf_plm.training.checkpoint import Progress
 from hf_plm.training.job import TrainResult
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
-from hf_plm.training.logs import read_metrics
 from hf_plm.training.loop import Loop
 from hf_plm.training.memory import naming_memory_settings
 from hf_plm.training.ranks import first_rank_first, placement, start_accelerator, together

@@ -15,6 +15,7 @@ from datasets import Dataset
 from hf_plm.data.columns import column
 from hf_plm.errors import DataError, require_choice
 from hf_plm.reading.locations import no_rows
+from hf_plm.terminal import counted
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +44,12 @@ class Summary:
         }
 
     def __str__(self) -> str:
-        def counted(causes: Counter[str], verb: str) -> str:
+        def listed(causes: Counter[str], verb: str) -> str:
             reasons = ", ".join(f"{cause}: {count:,}" for cause, count in causes.most_common())
             return f"{causes.total():,} {verb}" + (f" ({reasons})" if reasons else "")
 
-        shortened, skipped = counted(self.shortened, "shortened"), counted(self.skipped, "skipped")
-        return f"{self.read:,} rows read: {self.kept:,} kept whole, {shortened}, {skipped}"
+        shortened, skipped = listed(self.shortened, "shortened"), listed(self.skipped, "skipped")
+        return f"{counted(self.read, 'row')} read: {self.kept:,} kept whole, {shortened}, {skipped}"
 
 
 class Prepared(NamedTuple):

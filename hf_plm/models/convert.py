@@ -8,7 +8,7 @@ from huggingface_hub import save_torch_state_dict
 from transformers import GenerationConfig
 
 from hf_plm.errors import UsageError, require_choice
-from hf_plm.folders import new_folder
+from hf_plm.folders import new_folder, open_up_weights
 from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint
 from hf_plm.models.load import load_model
 from hf_plm.models.meta_layout import meta_weights, read_meta_checkpoint
@@ -35,6 +35,7 @@ def convert(source: str, target: Path, to: str | None = None) -> str:
             _write_transformers(checkpoint, processor, folder)
         else:
             load_model(source, dtype="auto").save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+        open_up_weights(folder)
     return to
 
 

@@ -13,6 +13,7 @@ from hf_plm.models.adapters import base_of, merged
 from hf_plm.models.meta_layout import read_meta_checkpoint
 from hf_plm.models.meta_params import config_from_params
 from hf_plm.models.strict import load_whole
+from hf_plm.runs import require_finished
 
 
 def load_model(
@@ -38,6 +39,7 @@ def load_model(
         model = load_model(base, dtype=dtype, pooling_ratio=pooling_ratio or processor.get("pooling_ratio"), **options)
         return merged(model, source, **hub_options)
     if (checkpoint := find_meta_checkpoint(source, **hub_options)) is None:
+        require_finished(source)
         raise no_model_in(source)
     config, weights = read_meta_checkpoint(checkpoint)
     config.projector_pooling_ratio = pooling_ratio or config.projector_pooling_ratio

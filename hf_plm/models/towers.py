@@ -38,11 +38,8 @@ def resize_positions(model: PreTrainedModel, image_size: int) -> None:
     embeddings: Any = getattr(model.base_model, "embeddings", None)
     config = model.config
     # DINOv2 and its like do this at each call, and have no fixed size.
-    if (
-        not hasattr(embeddings, "position_embeddings")
-        or not hasattr(embeddings, "image_size")
-        or config.image_size == image_size
-    ):
+    is_fixed = torch.is_tensor(getattr(embeddings, "position_embeddings", None)) and hasattr(embeddings, "image_size")
+    if not is_fixed or config.image_size == image_size:
         return
     positions = embeddings.position_embeddings.detach()  # [1, class tokens + patches, channels]
     old, new = config.image_size // config.patch_size, image_size // config.patch_size
@@ -62,8 +59,9 @@ def tower_tokens(tower: PreTrainedModel, tile_size: int) -> int:
             tile = torch.zeros(1, 3, tile_size, tile_size, device=tower.device, dtype=tower.dtype)
             return tower.eval()(tile, return_dict=True).last_hidden_state.shape[1]
     except (AssertionError, ValueError, RuntimeError) as error:
-        raise UsageError(
-            f"The vision tower cannot take tile_size {tile_size} ({error}). Use the size it was built for."
-        ) from None
+        patches = getattr(getattr(tower, "timm_model", None), "patch_embed", None)
+        own_size = patches.img_size[0] if patches else getattr(tower.config, "image_size", None)
+        remedy = f"Use {own_size}, the size it was built for." if own_size not in (None, tile_size) else str(error)
+        raise UsageError(f"The vision tower cannot take tile_size {tile_size}. {remedy}") from None
     finally:
         tower.train(was_training)

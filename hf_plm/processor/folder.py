@@ -6,6 +6,7 @@ from typing import Any
 from hf_plm.errors import UsageError
 from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint, read_json
 from hf_plm.records import read_record, write_record
+from hf_plm.runs import require_finished
 from hf_plm.tokenizer import PLMTokenizer
 
 FORMAT_VERSION = 1
@@ -55,6 +56,7 @@ def read_settings(source: str, **hub_options: Any) -> tuple[dict[str, Any], str]
     if stock is None and (checkpoint := find_meta_checkpoint(source, **hub_options)):
         return _meta_settings(checkpoint), str(checkpoint.find("tokenizer.model") or source)
     if stock is None or "pooling_ratio" not in stock:
+        require_finished(source)
         raise UsageError(
             f"{source} holds no PLM processor (processor_config.json). Give a PLM checkpoint, or build one from a "
             "language model and a vision tower with compose_model (--vision-model on the command line)."

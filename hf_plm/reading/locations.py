@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from hf_plm.errors import DataError
 from hf_plm.reading.notes import note
 
@@ -54,6 +52,8 @@ def is_prepared(folder: Path) -> bool:
 
 def open_dataset(name: str, streaming: bool = False) -> Any:
     """A `save_to_disk` folder, or the Hub dataset `owner/name` or `owner/name:subset`. None for files and folders."""
+    import datasets  # The command line checks paths with this module, and should not wait for that one.
+
     path = Path(name).expanduser()
     if (path / "dataset_dict.json").is_file() or all(
         (path / one).is_file() for one in ("state.json", "dataset_info.json")

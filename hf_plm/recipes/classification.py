@@ -65,8 +65,7 @@ def build(run: RunContext, model: Any, image_processor: Any) -> Job:
 
     rows, held_out = run.hold_out(training.rows, given and given.relabelled(training.classes).rows)
     if run.is_first_rank:
-        counts = len(rows), len(training.classes), len(held_out or ())
-        logger.info("%s: %d pictures in %d classes; %d held out", name, *counts)
+        logger.info("%s: %d classes", name, len(training.classes))
     plain = replace(collate, name=(given or training).name, flip=False, min_crop_share=1, mixup=0)
     return Job(
         model,

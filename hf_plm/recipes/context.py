@@ -15,7 +15,7 @@ from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.config import BatchConfig, TrainConfig
 from hf_plm.data.splitting import held_out_rows, split_rows
 from hf_plm.errors import UsageError
-from hf_plm.training.logs import REJECTS
+from hf_plm.runs import REJECTS
 
 _TRIAL_STEPS = 5
 

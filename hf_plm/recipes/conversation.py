@@ -6,7 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from hf_plm.errors import UsageError, quoted
+from hf_plm.errors import UsageError
 from hf_plm.models.adapters import has_adapter
 from hf_plm.models.attention import packed_attention_in
 from hf_plm.models.digest import weights_digest
@@ -80,12 +80,12 @@ def conversation_loss(processor: PLMProcessor, model: Any, inputs: dict[str, Any
     return Sums(loss, (predictions == targets["labels"]).sum())
 
 
-def _sample_answers(model: Any, processor: PLMProcessor, held_out: Dataset | None, count: int) -> str:
+def _sample_answers(model: Any, processor: PLMProcessor, held_out: Dataset | None, count: int) -> list[dict[str, str]]:
     """What the model says to the first held-out rows, beside what it should."""
-    lines = []
+    samples = []
     for example in held_out.select(range(min(count, len(held_out)))) if held_out else ():
         inputs, prompts = last_prompts(processor, [example])
         for prompt in prompts:
             (answer,) = answer_batch(model, processor, inputs, _SAMPLE_ANSWER_TOKENS)
-            lines.append(f"  {prompt.origin}: {quoted(answer)}, expected {quoted(prompt.answers[0])}")
-    return "\n".join(lines)
+            samples.append({"origin": prompt.origin, "prediction": answer, "expected": prompt.answers[0]})
+    return samples

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from hf_plm.folders import open_up_weights
 from hf_plm.processor import PLMProcessor
 from hf_plm.recipes.context import RunContext
-from hf_plm.training.output import BASE
+from hf_plm.runs import BASE
 
 
 def with_lora(run: RunContext, model: Any, processor: PLMProcessor, base: str | None) -> Any:
@@ -28,6 +29,7 @@ def with_lora(run: RunContext, model: Any, processor: PLMProcessor, base: str | 
         if run.is_first_rank and not (config.resume and (run.folder / BASE / "config.json").exists()):
             model.save_pretrained(run.folder / BASE)
             processor.save_pretrained(run.folder / BASE)
+            open_up_weights(run.folder / BASE)
     lora = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,

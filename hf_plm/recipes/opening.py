@@ -75,14 +75,16 @@ def _require_same_vocabulary(tokenizer: PLMTokenizer, model: str) -> None:
         )
 
 
-def open_model(config: ModelConfig, processor: PLMProcessor, seed: int = 0, **options: Any) -> Any:
-    """The model for a processor from `open_processor(config, for_weights=True)`."""
+def open_model(config: ModelConfig, processor: PLMProcessor, seed: int | None = None, **options: Any) -> Any:
+    """The model for a processor from `open_processor(config, for_weights=True)`. Training gives a `seed`."""
     from hf_plm.models.compose import join_models
     from hf_plm.models.load import load_model
     from hf_plm.models.pairing import set_stops
 
     if config.vision_model:
-        return join_models(config.required("model"), config.vision_model, processor, seed)
+        if seed is None:
+            logger.warning("The projector between these two models is new: until it is trained, the model cannot see.")
+        return join_models(config.required("model"), config.vision_model, processor, seed or 0)
     model = load_model(config.required("model"), pooling_ratio=processor.pooling_ratio, **options)
     set_stops(model, processor)
     return model

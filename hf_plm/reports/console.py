@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hf_plm.reports.rows import RowView
-from hf_plm.terminal import inert
+from hf_plm.terminal import counted, inert
 
 _EXAMPLES_PER_CAUSE = 3
 _BAR_WIDTH = 40
@@ -33,7 +33,7 @@ def print_check(report: dict[str, Any]) -> None:
     say(str(report["data"]), "bold")
     if rows := report.get("rows"):
         say(
-            f"{rows['read']:,} rows read: {rows['kept']:,} whole, "
+            f"{counted(rows['read'], 'row')} read: {rows['kept']:,} whole, "
             f"{rows['shortened']:,} shortened{_listed(report['shortened'])}, {rows['skipped']:,} unusable"
         )
         say(f"Shapes{_listed(report['shapes'], ': {}')}" if report["shapes"] else "")
@@ -48,7 +48,11 @@ def print_check(report: dict[str, Any]) -> None:
                 say(f"  … and {len(problems) - _EXAMPLES_PER_CAUSE:,} more; --json lists them all", "dim")
             say(f"  {problems[0]['remedy']}", style)
     if not report["errors"]:
-        say("\nNo errors.", "bold green")
+        warnings = len(report["notes"]) + sum(map(len, report["warnings"].values()))
+        if warnings:
+            say(f"\nNo errors, but {counted(warnings, 'warning')} above.", "bold yellow")
+        else:
+            say("\nNo errors.", "bold green")
 
 
 def _listed(counts: dict[str, int], frame: str = " ({})") -> str:

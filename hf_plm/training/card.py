@@ -6,10 +6,9 @@ from typing import Any
 import yaml
 
 from hf_plm.config import CLASSIFICATION, CONVERSATION, TrainConfig
-from hf_plm.training.logs import CONFIG, REJECTS, read_metrics
+from hf_plm.runs import CARD, CONFIG, PLOT, REJECTS, read_metrics
+from hf_plm.terminal import counted
 from hf_plm.version import __version__
-
-CARD, PLOT = "README.md", "loss.png"
 
 
 def write_card(folder: Path, config: TrainConfig, steps: int, metrics: dict[str, Any]) -> None:
@@ -46,7 +45,7 @@ def _card(folder: Path, config: TrainConfig, steps: int, metrics: dict[str, Any]
     rejects = f" Skipped rows are listed in `{REJECTS}`." if (folder / REJECTS).exists() else ""
     return (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {folder.resolve().name}\n\n"
-        f"Trained for {steps:,} steps with hf_plm {__version__}. `{CONFIG}` holds every setting.{rejects} "
+        f"Trained for {counted(steps, 'step')} with hf_plm {__version__}. `{CONFIG}` holds every setting.{rejects} "
         "The licences of the base models and the data apply.\n\n"
         f"| Measure | Value |\n|---|---|\n{results}\n![The loss at each step]({PLOT})\n"
     )

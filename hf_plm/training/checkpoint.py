@@ -1,7 +1,6 @@
 """Checkpoints: a model folder, the optimizer's state and a record of the run, written whole or not at all."""
 
 import json
-import re
 import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,13 +15,13 @@ from torch import nn
 from hf_plm.errors import UsageError, differences
 from hf_plm.folders import new_folder
 from hf_plm.records import read_record, write_record
+from hf_plm.runs import OPTIMIZER, RECORD, checkpoints
 from hf_plm.training.job import Job
 from hf_plm.training.optimizer import gather_state
 from hf_plm.training.ranks import together
 from hf_plm.training.weights import gather_weights, save_model
 
 FORMAT_VERSION = 1
-RECORD, OPTIMIZER = "training_state.json", "optimizer.pt"
 
 
 @dataclass
@@ -46,14 +45,6 @@ class Progress:
         now = json.loads(json.dumps(identity))
         if changed := differences({name: value for name, value in self.identity.items() if name in now}, now):
             raise UsageError(f"{folder} cannot be resumed, because {changed}. Put that back, or start a new run.")
-
-
-def checkpoints(output_dir: Path) -> dict[int, Path]:
-    """The folders by step, oldest first."""
-    matches = (
-        re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in output_dir.glob(f"checkpoint-*/{RECORD}")
-    )
-    return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
 
 
 def remove(folder: Path) -> None:

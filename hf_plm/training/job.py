@@ -23,7 +23,7 @@ class Job:
     starting_weights: str  # their digest; a resumed run must have the same
     identity: dict[str, Any] = field(default_factory=dict)  # of the data; likewise
     rate_of: Callable[[str], float | None] = lambda parameter_name: None  # where it is not the common rate
-    sample_answers: Callable[[], str] = lambda: ""
+    sample_answers: Callable[[], list[dict[str, str]]] = list  # each with origin, prediction and expected
 
 
 @dataclass

@@ -10,12 +10,11 @@ from typing import Any
 from accelerate import Accelerator
 
 from hf_plm.data.rejects import reject_line, rejects_in
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, quoted
+from hf_plm.runs import METRICS, REJECTS, read_metrics
 from hf_plm.terminal import inert
 
 logger = logging.getLogger(__name__)
-
-CONFIG, METRICS, REJECTS = "train_config.yaml", "metrics.jsonl", "rejects.jsonl"
 
 
 class RunLog:
@@ -28,6 +27,7 @@ class RunLog:
         self._folder = output_dir if accelerator.is_main_process else None
         self._seconds_per_step = 0.0
         self._steps_timed = 0
+        self._tokens = self._seconds = 0.0
         self._rejected: set[str] = set()
         self.latest: dict[str, Any] = {}
         if self._folder:
@@ -44,10 +44,18 @@ class RunLog:
         if self._accelerator.is_main_process:
             print(inert(text), flush=True)
 
+    def warn(self, text: str) -> None:
+        if self._accelerator.is_main_process:
+            logger.warning("%s", text)
+
     def step(self, step: int, metrics: dict[str, float], seconds: float) -> None:
-        # The first step pays for start-up, so it drops out of the average at the second.
+        # The first step pays for start-up, so it drops out of the averages at the second.
         self._steps_timed += 1
         self._seconds_per_step += (seconds - self._seconds_per_step) / min(max(self._steps_timed - 1, 1), 20)
+        if self._steps_timed == 2:
+            self._tokens = self._seconds = 0.0
+        self._tokens += metrics["tokens_per_second"] * seconds
+        self._seconds += seconds
         left = round(self._seconds_per_step * (self._total_steps - step - 1))
         self._record(step, {**metrics, "seconds_left": left})
         if step % self._log_every == 0 or step == self._total_steps - 1:
@@ -57,22 +65,31 @@ class RunLog:
                 f"tokens/s: {metrics['tokens_per_second']:.0f} | left: {timedelta(seconds=left)}"
             )
 
-    def evaluation(self, step: int, metrics: dict[str, float], answers: str) -> None:
-        self._record(step, {f"eval_{name}": value for name, value in metrics.items()}, answers)
+    def evaluation(self, step: int, metrics: dict[str, float], answers: list[dict[str, str]]) -> None:
+        self._record(step, {f"eval_{name}": value for name, value in metrics.items()}, answers=answers)
         loss, accuracy = metrics["loss"], metrics["accuracy"]
         self.say(f"Evaluation after step {step} | eval_loss: {loss:.4f} | eval_accuracy: {accuracy:.4f}")
-        if answers:
-            self.say(answers)
+        # Indented by four, TensorBoard shows the text as it is, not as Markdown.
+        text = "\n".join(
+            f"    {one['origin']}: {quoted(one['prediction'])}, expected {quoted(one['expected'])}" for one in answers
+        )
+        if text:
+            self.say(text)
+            if self._folder:
+                self._accelerator.log({"answers": text}, step=step)
 
-    def _record(self, step: int, metrics: dict[str, Any], answers: str = "") -> None:
-        record = {"step": step, **metrics, **({"answers": answers} if answers else {})}
+    def _record(self, step: int, metrics: dict[str, float], **untracked: Any) -> None:
+        record = {"step": step, **metrics, **untracked}
         self.latest |= record
         if self._folder:
             with (self._folder / METRICS).open("a", encoding="utf-8") as stream:
                 stream.write(json.dumps(record) + "\n")
             self._accelerator.log(metrics, step=step)
-            if answers:  # Indented, TensorBoard shows it as it is, not as Markdown.
-                self._accelerator.log({"answers": "    " + answers.replace("\n", "\n    ")}, step=step)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Over this process's steps but the first, which pays for start-up."""
+        return self._tokens / self._seconds if self._seconds else 0.0
 
     def skipped(self, errors: Iterable[DataError]) -> None:
         """Write down, once each, rows that proved bad only when they were loaded."""
@@ -87,9 +104,3 @@ class RunLog:
     @property
     def rows_skipped(self) -> int:
         return len(self._rejected)
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]  # A kill may cut the last line short.

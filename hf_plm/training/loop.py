@@ -14,15 +14,19 @@ from hf_plm.batching.microbatch import Microbatch
 from hf_plm.config import TrainConfig
 from hf_plm.errors import DataError
 from hf_plm.processes import handling_signals
+from hf_plm.runs import OPTIMIZER, REJECTS
+from hf_plm.terminal import counted
 from hf_plm.training import output
-from hf_plm.training.checkpoint import OPTIMIZER, Progress, save_checkpoint
+from hf_plm.training.checkpoint import Progress, save_checkpoint
 from hf_plm.training.job import Job, Objective, TrainResult
-from hf_plm.training.logs import REJECTS, RunLog
+from hf_plm.training.logs import RunLog
 from hf_plm.training.memory import halve_frozen_matrices, peak_memory, recompute_activations
 from hf_plm.training.optimizer import load_state, make_optimizer, rate_share
 from hf_plm.training.ranks import together
 from hf_plm.training.stepping import evaluate, settle_bad_rows, summed, take_step
 from hf_plm.training.weights import gather_weights, load_weights
+
+_FEW_STEPS = 10
 
 
 class Loop:
@@ -136,7 +140,7 @@ class Loop:
         if is_last or not any(signals):
             return 0
         if folder := self._save():
-            self._log.say(f"Stopped after {progress.step} steps, and saved {folder}. Add --resume to go on.")
+            self._log.say(f"Stopped after {counted(progress.step, 'step')}, and saved {folder}. Add --resume to go on.")
         return signal.SIGTERM if signals[1] else signal.SIGINT
 
     def _evaluate(self) -> bool:
@@ -146,7 +150,7 @@ class Loop:
         metrics = evaluate(accelerator, self._objective, self._job.eval_feed, self._skipped)
         # Under FSDP, one rank alone cannot generate.
         with accelerator.autocast():
-            answers = self._job.sample_answers() if accelerator.is_main_process and not accelerator.is_fsdp2 else ""
+            answers = self._job.sample_answers() if accelerator.is_main_process and not accelerator.is_fsdp2 else []
         self._log.evaluation(progress.step - 1, metrics, answers)
         if progress.best_loss is not None and progress.best_loss <= metrics["loss"]:
             return False
@@ -169,15 +173,25 @@ class Loop:
         return self._folder and self._folder / f"checkpoint-{progress.step}"
 
     def _announce(self) -> None:
-        accelerator, parameters = self._accelerator, list(self._job.model.parameters())
+        accelerator, config, job = self._accelerator, self._config, self._job
+        parameters, steps = list(job.model.parameters()), counted(job.feed.total_steps, "step")
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
         resumed = f", from step {self._progress.step}" if self._progress.step else ""
         self._log.say(
-            f"Training {trained:,} of {sum(map(torch.numel, parameters)):,} parameters "
-            f"for {self._job.feed.total_steps:,} steps{resumed}, "
+            f"Training {trained:,} of {sum(map(torch.numel, parameters)):,} parameters for {steps}{resumed}, "
             f"on {accelerator.num_processes} × {accelerator.device.type} in {precision}."
         )
+        if config.is_trial:
+            return
+        rows = "a stream" if job.feed.num_rows is None else counted(job.feed.num_rows, "row")
+        self._log.say(
+            f"The data is {rows}" + (f", and {job.eval_feed.num_rows:,} more held out." if job.eval_feed else ".")
+        )
+        if config.training_steps is None and job.feed.total_steps < _FEW_STEPS:
+            self._log.warn(f"That makes only {steps}. For more, raise epochs, or set a small micro_batch_size.")
+        if config.warmup_steps > job.feed.total_steps:
+            self._log.warn(f"warmup_steps is {config.warmup_steps}, so the rate never reaches its peak. Lower it.")
 
     def _conclude(self, metrics: dict[str, Any]) -> None:
         if self._shortened:
@@ -186,6 +200,6 @@ class Loop:
             self._log.say(f"{self._log.rows_skipped:,} rows were skipped in all; they are in {self._folder / REJECTS}.")
         saved = f" The model is in {self._folder}." if self._folder else ""
         self._log.say(
-            f"Done. Peak memory: {metrics['peak_memory'] / 2**30:.2f} GiB. Tokens per second: "
-            f"{metrics.get('tokens_per_second', 0):.0f}.{saved}"
+            f"Done. Peak memory: {metrics['peak_memory'] / 2**30:.2f} GiB. "
+            f"Tokens per second: {self._log.tokens_per_second:.0f}.{saved}"
         )

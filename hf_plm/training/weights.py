@@ -1,12 +1,16 @@
 """A model under training, to a folder and back. Checkpoints and the final output are both ordinary model folders."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import nn
+from transformers.utils import logging
 
+from hf_plm.folders import open_up_weights
 from hf_plm.models.adapters import has_adapter, save_adapter
 from hf_plm.models.strict import load_whole
 from hf_plm.training.job import Job
@@ -26,11 +30,16 @@ def gather_weights(accelerator: Accelerator, objective: nn.Module) -> Weights:
 
 def save_model(job: Job, weights: Weights, folder: Path) -> None:
     """Write the processor and the model, or its adapter alone."""
-    model = job.model
     job.processor.save_pretrained(folder)
-    if has_adapter(model):
-        save_adapter(model, weights, job.starting_weights, folder)
-        return
+    with no_progress_bars():
+        if has_adapter(job.model):
+            save_adapter(job.model, weights, job.starting_weights, folder)
+        else:
+            job.model.save_pretrained(folder, state_dict=_as_saved(job.model, weights), max_shard_size="4GB")
+    open_up_weights(folder)
+
+
+def _as_saved(model: Any, weights: Weights) -> Weights:
     weights = {
         name: tensor.to("cpu", torch.float32) if tensor.dtype == torch.bfloat16 else tensor
         for name, tensor in weights.items()
@@ -38,7 +47,17 @@ def save_model(job: Job, weights: Weights, folder: Path) -> None:
     # Gathering from shards gives tied weights a copy each.
     for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
         weights[copy] = weights[original]
-    model.save_pretrained(folder, state_dict=weights, max_shard_size="4GB")
+    return weights
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """transformers would draw one among the steps at every checkpoint."""
+    before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)
 
 
 def load_weights(model: Any, folder: Path) -> None:
