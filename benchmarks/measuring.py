@@ -40,7 +40,9 @@ def median_seconds(contenders: dict[str, Callable[[], object]], rounds: int) -> 
 def peak_gib() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    if (status := Path("/proc/self/status")).exists():  # Linux's getrusage would start from the parent's peak.
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
 
 
 def require_agreement(agrees: bool, what: str) -> None:

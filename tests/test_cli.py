@@ -12,6 +12,8 @@ import pytest
 from helpers import SMOLLM2, command, read_jsonl, run_python, write_jsonl
 
 from hf_plm.cli import COMMANDS
+from hf_plm.cli.arguments import parse_settings
+from hf_plm.config import TrainConfig
 
 
 def test_help_imports_nothing_slow():
@@ -38,6 +40,7 @@ def test_each_command_has_help(cli, capsys, name):
         (["--config", "{a: [}"], "is not valid YAML"),
         (["--lr", "1"], "no option --lr. Did you mean --learning-rate?"),
         (["--max_steps", "1"], "Did you mean --training-steps?"),
+        (["--config", "{seed: 1, seed: 2}"], "on line 1, 'seed' is given twice"),
         (["--epochs", "two"], "epochs is 'two'. It must be a number."),
         (["--max-tokens", "0"], "max_tokens is 0. It must be at least 1."),
         (["--max-tokens", "100"], "Raise max_tokens to"),
@@ -76,7 +79,7 @@ def test_slips_in_paths_are_found_before_anything_slow_is_imported(plm_folder, d
         f"{train} {tmp_path}/cut": "already holds a run",
         f"evaluate {data_file} --model {tmp_path}/cutt": f"no folder {tmp_path}/cutt. Did you mean {tmp_path}/cut?",
         f"generate q --model {tmp_path}/cut": f"has not finished. Finish it with --resume, or give {tmp_path}/cut/che",
-        f"generate q --model {plm_folder} --image gone.jpg": "There is no file gone.jpg",
+        f"generate q --model {plm_folder} --image gone.jpg": "'gone.jpg' does not exist",
         f"generate --model {plm_folder} --image a.jpg What?": "Put --prompt before the question",
         f"convert {plm_folder} {tmp_path}/cut": "already exists",
     }
@@ -125,9 +128,26 @@ def test_generate_warns_of_a_new_projector_and_of_a_video_given_as_a_picture(cli
     assert "a video with --video" in cli(*arguments, "--image", media / "a.mp4", status=1)
 
 
-def test_missing_pieces(cli, data_file):
+def test_yaml_values_take_their_settings_type_and_text_stays_text(tmp_path):
+    (path := tmp_path / "run.yaml").write_text(
+        "output_dir: 1.50\nsplit: no\nlearning_rate: 1e-4\npacking: no\nflip: True\nepochs: 2\nseed:\n"
+        "max_tokens: 16_384\ncolumns: {answer: 007}\nfreeze: vision\n"
+    )
+    assert parse_settings("train", COMMANDS["train"], ["--config", str(path)]) == TrainConfig(
+        output_dir="1.50",
+        split="no",
+        learning_rate=1e-4,
+        packing=False,
+        epochs=2,
+        max_tokens=16384,
+        columns={"answer": "007"},
+        freeze=["vision"],
+    )
+
+
+def test_missing_pieces(cli, data_file, tmp_path):
     assert "Did you mean train?" in cli("trian", status=1)
-    assert "model is not set. Give --model" in cli("train", "--data", data_file, status=1)
+    assert "model is not set. Give --model" in cli("train", "--data", data_file, "--output-dir", tmp_path, status=1)
 
 
 def test_a_gated_model_without_a_login(data_file, tmp_path):

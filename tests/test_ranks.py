@@ -25,7 +25,8 @@ def run_all(*commands, status=0):
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,
         "text": True,
-        "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        # With bars on, each rank that prepares the data itself shows one.
+        "env": os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_DISABLE_PROGRESS_BARS": "0"},
     }
     processes = [subprocess.Popen(list(map(str, one)), **options) for one in commands]
     output = "".join(process.communicate(timeout=300)[0] for process in processes)
@@ -72,6 +73,7 @@ def test_two_ranks_equal_one_process(config, awkward, tmp_path, launcher, option
     assert sum(column(tmp_path / "two", "rows")) == 24
     assert_same_weights(tmp_path / "one", tmp_path / "two", 2e-4)
     assert "on 2 × cpu" in output
+    assert output.count("Preparing:   0%") == 1
     assert output.count("Step: 0/") == output.count("Skipped ") == len(read_jsonl(tmp_path / "two/rejects.jsonl")) == 1
 
 

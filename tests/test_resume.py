@@ -238,3 +238,11 @@ def test_an_adapter_warns_of_a_changed_base_and_names_a_missing_one(config, plm_
     shutil.rmtree(base)
     with pytest.raises(UsageError, match=r"an adapter for the model .*start', which is not there"):
         load_model(run / "adapter")
+
+
+def test_a_replacement_that_fails_leaves_no_old_model_to_pass_for_it(config):
+    run = train(config(training_steps=1)).output_dir
+    with pytest.raises(UsageError, match="At step"):
+        train(config(training_steps=9, learning_rate=1e30, overwrite=True))
+    with pytest.raises(UsageError, match="has not finished"):
+        load_model(run)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonargparse
-import yaml
 
 from hf_plm.errors import UsageError, quoted, suggestion
 from hf_plm.runs import CONFIG
 from hf_plm.settings import Settings, flag
+from hf_plm.yaml_files import parse_yaml
 
 # What transformers, TRL and torchrun call these settings, where the likeliest spelling would mislead.
 _OTHER_NAMES = {
@@ -125,13 +125,7 @@ def _read_config(source: str, known: list[str]) -> dict[str, Any]:
         raise UsageError(
             f"The config {source} is neither a file nor one of the shipped ones: {', '.join(sorted(shipped))}."
         )
-    try:
-        values = yaml.safe_load(text) or {}
-    except yaml.YAMLError as error:
-        raise UsageError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise UsageError(f"{source} holds {quoted(values)}. Write it as lines of `setting: value`.")
-    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    values = {key.replace("-", "_"): value for key, value in parse_yaml(text, source).items()}
     if unknown := [key for key in values if key not in known]:
         hint = suggestion(_meant(unknown[0], known), known)
         raise UsageError(f"{source} has the unknown key {quoted(unknown[0])}.{hint} --help lists them.")
@@ -139,7 +133,7 @@ def _read_config(source: str, known: list[str]) -> dict[str, Any]:
 
 
 def _typed(item: Field[Any], value: Any) -> Any:
-    """The value in the field's type. Text stays as it was typed, whatever it would mean in YAML."""
+    """The value in the field's type, from the text of a flag or of a YAML file."""
     if value is None:
         return item.default
     if _takes_many(item):

@@ -4,12 +4,13 @@ Callers from Python meet the same checks where the data, model or folder is open
 """
 
 from pathlib import Path
+from typing import Any
 
 from hf_plm.config import (
+    CheckConfig,
     ConvertConfig,
     DataConfig,
     GenerateConfig,
-    ModelConfig,
     PrepareConfig,
     TrainConfig,
 )
@@ -23,25 +24,35 @@ from hf_plm.settings import Settings
 
 def preflight(settings: Settings) -> None:
     match settings:
-        case TrainConfig(is_trial=False):
-            settings.required("model")
-            require_free(Path(settings.required("output_dir")).expanduser(), settings)
-        case PrepareConfig():
-            require_unused(Path(settings.required("output_dir")).expanduser())
-        case ConvertConfig():
-            require_unused(Path(settings.required("target")).expanduser())
+        case TrainConfig():
+            if not settings.is_trial:
+                _check_data(settings, settings.eval_data)
+                require_free(Path(settings.required("output_dir")).expanduser(), settings)
+            _check_models(settings.required("model"), settings.vision_model)
+        case CheckConfig(json=True):  # There, a wrong path belongs in the report.
+            pass
+        case DataConfig():
+            if isinstance(settings, PrepareConfig):
+                require_unused(Path(settings.required("output_dir")).expanduser())
+            _check_data(settings)
+            _check_models(settings.model, settings.vision_model)
         case GenerateConfig():
             _check_question(settings)
-    # With --json, a wrong path belongs in the report.
-    if isinstance(settings, DataConfig) and not (
-        getattr(settings, "is_trial", False) or getattr(settings, "json", False)
-    ):
-        for data in filter(None, (settings.required("data"), getattr(settings, "eval_data", None))):
-            ingredients(data, settings.datasets_yaml)
-    if isinstance(settings, ModelConfig | ConvertConfig):
-        for model in filter(None, (getattr(settings, name, None) for name in ("model", "vision_model", "source"))):
-            find_file(model, "config.json")
-            require_finished(model)
+            _check_models(settings.required("model"), settings.vision_model)
+        case ConvertConfig():
+            _check_models(settings.required("source"))
+            require_unused(Path(settings.required("target")).expanduser())
+
+
+def _check_data(settings: DataConfig, held_out: Any = None) -> None:
+    for data in filter(None, (settings.required("data"), held_out)):
+        ingredients(data, settings.datasets_yaml)
+
+
+def _check_models(*models: str | None) -> None:
+    for model in filter(None, models):
+        find_file(model, "config.json")
+        require_finished(model)
 
 
 def _check_question(settings: GenerateConfig) -> None:
@@ -49,5 +60,5 @@ def _check_question(settings: GenerateConfig) -> None:
         raise UsageError("prompt is not set: --image takes all the words after it. Put --prompt before the question.")
     settings.required("prompt")
     for path in filter(None, (*(settings.image or ()), settings.video)):
-        if not Path(path).expanduser().is_file():
-            raise UsageError(f"There is no file {path}. Check the path.")
+        if not Path(path).expanduser().exists():
+            raise UsageError(f"The file {path!r} does not exist. Check the path.")

@@ -1,12 +1,12 @@
 """`evaluate`: what a PLM has learned, as held-out loss and as scores of generated answers."""
 
-import io
 import json
 import logging
 import math
 import sys
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,9 +68,10 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     if accelerator.mixed_precision == "bf16":
         halve_frozen_matrices(model)
     model.to(accelerator.device)
-    results = _losses(accelerator, config, model, processor, examples, place, rejects)
+    evaluation = _Evaluation(accelerator, place, config, model, processor, examples)
+    results = evaluation.losses(rejects)
     if config.generate:
-        records = _answers(accelerator, config, model, processor, examples, place)
+        records = evaluation.answers()
         if accelerator.is_main_process:
             predictions.parent.mkdir(parents=True, exist_ok=True)
             with predictions.open("w", encoding="utf-8") as stream:
@@ -79,69 +80,68 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     return results
 
 
-def _losses(
-    accelerator: Accelerator,
-    config: EvaluateConfig,
-    model: Any,
-    processor: PLMProcessor,
-    examples: Dataset,
-    place: Placement,
-    rejects: Path,
-) -> dict[str, float]:
-    bad_rows: list[DataError] = []
-    feed = evaluation_feed(examples, collate_for(config, processor), partial(sampler_for, config, processor), place)
-    objective = Objective(model, partial(conversation_loss, processor)).eval()
-    with packed_attention_in(model) if config.packing else nullcontext():
-        means = stepping.evaluate(accelerator, objective, feed, bad_rows.extend if skips(config.on_error) else None)
-    if bad_rows and accelerator.is_main_process:
-        write_rejects(rejects, "evaluation", bad_rows)
-        logger.warning("%d more rows proved unreadable, and are in %s", len(bad_rows), rejects)
-    return {
-        "rows": len(examples) - len(bad_rows),
-        "loss": means["loss"],
-        "perplexity": math.exp(min(means["loss"], 700)),
-        "token_accuracy": means["accuracy"],
-    }
-
-
 def _require_replaceable(path: Path) -> None:
     """Only earlier predictions are overwritten."""
+    if path.is_file():
+        with path.open("rb") as stream:
+            line = stream.readline()
+        if not line or (line.startswith(b'{"origin": ') and b'"prediction": ' in line):
+            return
     if path.exists():
-        with path.open("rb") if path.is_file() else io.BytesIO(b"a folder") as stream:
-            start = stream.readline()
-        if start and not (start.startswith(b'{"origin": ') and b'"prediction": ' in start):
-            raise UsageError(f"predictions is {path}, which exists and holds something else. Choose another file.")
+        raise UsageError(f"predictions is {path}, which exists and holds something else. Choose another file.")
 
 
-def _answers(
-    accelerator: Accelerator,
-    config: EvaluateConfig,
-    model: Any,
-    processor: PLMProcessor,
-    examples: Dataset,
-    place: Placement,
-) -> list[dict[str, Any]]:
-    """A record for each row, in the data's order. The batches are the same with any number of ranks."""
-    order = column(examples, "length").to_numpy().argsort(stable=True).tolist()[::-1]  # longest first: little padding
-    batches = [order[start : start + config.batch_size] for start in range(0, len(order), config.batch_size)]
-    own = batches[place.rank :: place.ranks]
-    asked = loaded(Batches(examples, partial(_prompts, processor)), place, [(rows, 0) for rows in own])
-    records = []
-    with closing(asked), accelerator.autocast():
-        for (inputs, prompts), rows in zip(
-            stepping.with_progress(accelerator, asked, "Answering", len(own)), own, strict=True
-        ):
-            answers = answer_batch(model, processor, inputs, config.max_new_tokens) if prompts else []
-            for prompt, answer in zip(prompts, answers, strict=True):
-                record = {
-                    "origin": prompt.origin,
-                    "prompt": prompt.text,
-                    "prediction": answer,
-                    "answers": prompt.answers,
-                }
-                records.append((rows[prompt.row], record | scores(answer, prompt.answers)))
-    return [record for _, record in sorted(gather_object(records), key=lambda item: item[0])]
+@dataclass
+class _Evaluation:
+    accelerator: Accelerator
+    place: Placement
+    config: EvaluateConfig
+    model: Any
+    processor: PLMProcessor
+    examples: Dataset
+
+    def losses(self, rejects: Path) -> dict[str, float]:
+        config, processor = self.config, self.processor
+        planner = partial(sampler_for, config, processor)
+        feed = evaluation_feed(self.examples, collate_for(config, processor), planner, self.place)
+        objective = Objective(self.model, partial(conversation_loss, processor)).eval()
+        bad_rows: list[DataError] = []
+        skipped = bad_rows.extend if skips(config.on_error) else None
+        with packed_attention_in(self.model) if config.packing else nullcontext():
+            means = stepping.evaluate(self.accelerator, objective, feed, skipped)
+        if bad_rows and self.accelerator.is_main_process:
+            write_rejects(rejects, "evaluation", bad_rows)
+            logger.warning("%d more rows proved unreadable, and are in %s", len(bad_rows), rejects)
+        return {
+            "rows": len(self.examples) - len(bad_rows),
+            "loss": means["loss"],
+            "perplexity": math.exp(min(means["loss"], 700)),
+            "token_accuracy": means["accuracy"],
+        }
+
+    def answers(self) -> list[dict[str, Any]]:
+        """A record for each row, in the data's order. The batches are the same with any number of ranks."""
+        place, size = self.place, self.config.batch_size
+        order = (
+            column(self.examples, "length").to_numpy().argsort(stable=True).tolist()[::-1]
+        )  # so there is little padding
+        own = [order[start : start + size] for start in range(0, len(order), size)][place.rank :: place.ranks]
+        asked = loaded(Batches(self.examples, partial(_prompts, self.processor)), place, [(rows, 0) for rows in own])
+        shown = stepping.with_progress(self.accelerator, asked, "Answering", len(own))
+        records = []
+        with closing(asked), self.accelerator.autocast():
+            for (inputs, prompts), rows in zip(shown, own, strict=True):
+                answers = (
+                    answer_batch(self.model, self.processor, inputs, self.config.max_new_tokens) if prompts else []
+                )
+                records += [(rows[one.row], _record(one, answer)) for one, answer in zip(prompts, answers, strict=True)]
+        return [record for _, record in sorted(gather_object(records), key=lambda item: item[0])]
 
 
 def _prompts(processor: PLMProcessor, rows: Sequence[Example], seed: int) -> tuple[dict[str, Any], list[Prompt]]:
     return last_prompts(processor, rows)
+
+
+def _record(prompt: Prompt, answer: str) -> dict[str, Any]:
+    record = {"origin": prompt.origin, "prompt": prompt.text, "prediction": answer, "answers": prompt.answers}
+    return record | scores(answer, prompt.answers)

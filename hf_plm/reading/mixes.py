@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from hf_plm.errors import UsageError, quoted
-from hf_plm.reading.locations import require_present
+from hf_plm.reading.locations import missing, require_present
+from hf_plm.yaml_files import parse_yaml
 
 _WEIGHTED = re.compile(r"(.+):(\d*\.?\d+(?:e-?\d+)?)")
 
@@ -24,7 +23,7 @@ def ingredients(data: Any, datasets_yaml: str | None = None) -> list[Ingredient]
     entries = data if isinstance(data, list | tuple) else [data]
     if not entries or not all(isinstance(entry, str | os.PathLike) for entry in entries):
         return [Ingredient(data)]
-    known = _read_catalogue(Path(datasets_yaml)) if datasets_yaml else {}
+    known = _read_catalogue(Path(datasets_yaml).expanduser()) if datasets_yaml else {}
     mix = []
     for entry in map(os.fspath, entries):
         # Meta writes a mix as one string, with commas.
@@ -49,13 +48,15 @@ def _read_catalogue(path: Path) -> dict[str, Ingredient]:
         # Meta's paths start from the working folder; failing that, from the file.
         return name if not name or Path(name).exists() or not (path.parent / name).exists() else str(path.parent / name)
 
-    try:
-        entries = yaml.safe_load(path.read_bytes())
-        return {
-            str(name): Ingredient(located(entry["annotation"]), None, located(entry.get("root_dir")))
-            for name, entry in entries.items()
-        }
-    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"{path} cannot be read ({error!r}). It must give each name an annotation and, optionally, a root_dir."
-        ) from None
+    if not path.is_file():
+        raise missing(str(path))
+    catalogue = {}
+    for name, entry in parse_yaml(path.read_bytes(), str(path)).items():
+        match entry:
+            case {"annotation": str(annotation)} if isinstance(entry.get("root_dir"), str | None):
+                catalogue[name] = Ingredient(located(annotation), None, located(entry.get("root_dir")))
+            case _:
+                raise UsageError(
+                    f"In {path}, {name} is {quoted(entry)}. Give it an annotation and, optionally, a root_dir."
+                )
+    return catalogue

@@ -5,10 +5,12 @@ from typing import Any
 
 import yaml
 
-from hf_plm.config import CLASSIFICATION, CONVERSATION, TrainConfig
+from hf_plm.config import CLASSIFICATION, CONVERSATION, MASKED_LM, TrainConfig
 from hf_plm.runs import CARD, CONFIG, PLOT, REJECTS, read_metrics
 from hf_plm.terminal import counted
 from hf_plm.version import __version__
+
+_PIPELINES = {CONVERSATION: "image-text-to-text", CLASSIFICATION: "image-classification", MASKED_LM: "fill-mask"}
 
 
 def write_card(folder: Path, config: TrainConfig, steps: int, metrics: dict[str, Any]) -> None:
@@ -30,13 +32,10 @@ def _plot(records: list[dict[str, Any]], path: Path) -> None:
 
 
 def _card(folder: Path, config: TrainConfig, steps: int, metrics: dict[str, Any]) -> str:
-    pipeline = {CONVERSATION: "image-text-to-text", CLASSIFICATION: "image-classification"}.get(
-        config.task, "fill-mask"
-    )
     bases = [name for name in (config.model, config.vision_model) if name and not Path(name).exists()]
     header = {
         "library_name": "transformers",
-        "pipeline_tag": pipeline,
+        "pipeline_tag": _PIPELINES[config.task],
         "tags": ["hf_plm"],
         **({"base_model": bases} if bases else {}),
     }

@@ -57,6 +57,7 @@ def begin(folder: Path, config: TrainConfig, resumed: bool) -> None:
     if not resumed:
         (folder / RECORD).unlink(missing_ok=True)
         (folder / METRICS).unlink(missing_ok=True)
+        _remove_model(folder)  # If this run were cut short, the old model would pass for its result.
         for checkpoint in folder.glob("checkpoint-*/"):
             remove(checkpoint)
     settings = config.as_dict() | {"resume": False, "overwrite": False}
@@ -67,14 +68,18 @@ def finish(
     folder: Path, config: TrainConfig, job: Job, weights: Weights, progress: Progress, metrics: dict[str, Any]
 ) -> None:
     """Write the model, the plot and the card. The record comes last: it marks the run as finished."""
-    shutil.rmtree(folder / ADAPTER, ignore_errors=True)
+    _remove_model(folder)
     if has_adapter(job.model):
         save_model(job, weights, folder / ADAPTER)
         with no_progress_bars():
             job = replace(job, model=load_model(folder / ADAPTER))
         weights = job.model.state_dict()
-    for stale in [path for pattern in WEIGHTS for path in folder.glob(pattern)]:
-        stale.unlink()
     save_model(job, weights, folder)
     write_card(folder, config, progress.step, metrics)
     progress.write(folder)
+
+
+def _remove_model(folder: Path) -> None:
+    shutil.rmtree(folder / ADAPTER, ignore_errors=True)
+    for path in [path for pattern in ("config.json", *WEIGHTS) for path in folder.glob(pattern)]:
+        path.unlink()
