@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from hf_plm.conversation import FORMAT_NAMES, OVERFLOWS, TILINGS
 from hf_plm.errors import UsageError
 from hf_plm.settings import Settings, setting
 
@@ -23,23 +24,27 @@ def _operation(default: Any, help: str, **options: Any) -> Any:
     return setting(default, help, decides_result=False, **options)
 
 
+def _path(default: str | None, help: str, **options: Any) -> Any:
+    return _operation(default, help, is_path=True, **options)
+
+
 @dataclass(kw_only=True)
 class ModelConfig(Settings):
     """A model and how it sees pictures. A processor setting that is left out comes from the model."""
 
-    model: str | None = _operation(None, "A PLM's folder or Hub name; with vision_model, a language model's.")
-    vision_model: str | None = _chat(None, "A vision tower to join to the language model.", decides_result=False)
-    tokenizer: str | None = _chat(None, "A tokenizer to use in place of the model's.", decides_result=False)
+    model: str | None = _path(None, "A PLM's folder or Hub name; with vision_model, a language model's.")
+    vision_model: str | None = _path(None, "A vision tower to join to the language model.", tasks=(CONVERSATION,))
+    tokenizer: str | None = _path(None, "A tokenizer to use in place of the model's.", tasks=(CONVERSATION,))
     tile_size: int | None = _chat(None, "The side of a tile, in pixels.", at_least=1)
     pooling_ratio: int | None = _chat(None, "Patches pooled into one token, along each side.", at_least=1)
     max_tiles: int | None = _chat(None, "The most tiles in an image's grid.", at_least=1)
     max_frames: int | None = _chat(None, "The most frames from a video.", at_least=1)
     max_length: int | None = setting(None, "The most tokens in a sample.", tasks=(CONVERSATION, MASKED_LM), at_least=1)
-    tiling: str | None = _chat(None, "How an image is cut.", choices=("thumb+tile", "vanilla", "fit"))
+    tiling: str | None = _chat(None, "How an image is cut.", choices=TILINGS)
     overflow: str | None = _chat(
-        None, "What a row over max_length loses first: exchanges, or tiles and frames.", choices=("cut", "shrink")
+        None, "What a row over max_length loses first: exchanges, or tiles and frames.", choices=OVERFLOWS
     )
-    conversation_format: str | None = _chat(None, "How turns are laid out.", choices=("plm_sft", "warmup", "chatml"))
+    conversation_format: str | None = _chat(None, "How turns are laid out.", choices=FORMAT_NAMES)
 
     def processor_settings(self) -> dict[str, Any]:
         names = [item.name for item in fields(ModelConfig) if item.name not in ("model", "vision_model", "tokenizer")]
@@ -51,10 +56,12 @@ class DataConfig(ModelConfig):
     """Which rows are read, and how."""
 
     data: Any = _operation(None, "Files, folders, globs or Hub datasets.")
-    datasets_yaml: str | None = _chat(
-        None, "Meta's datasets.yaml, which gives the names used in data.", decides_result=False
+    datasets_yaml: str | None = _path(
+        None, "Meta's datasets.yaml, which gives the names used in data.", tasks=(CONVERSATION,)
     )
-    media_root: str | None = _chat(None, "Where media paths start; by default, at the data file.", decides_result=False)
+    media_root: str | None = _path(
+        None, "Where media paths start; by default, at the data file.", tasks=(CONVERSATION,)
+    )
     columns: dict[str, str] | None = setting(
         None, "Our column names and yours, as in '{question: q, answer: a}'.", tasks=(CONVERSATION, CLASSIFICATION)
     )
@@ -85,19 +92,19 @@ class CheckConfig(DataConfig):
 class InspectConfig(DataConfig):
     rows: int = _operation(5, "How many rows to show.", at_least=1)
     start: int = _operation(1, "The number of the first row to show, as check gives it.", at_least=1)
-    html: str | None = _operation(None, "Write a page with the pictures to this file.")
+    html: str | None = _path(None, "Write a page with the pictures to this file.")
 
 
 @dataclass(kw_only=True)
 class PrepareConfig(SkippingConfig):
-    output_dir: str | None = _operation(None, "A new folder for the prepared dataset.")
+    output_dir: str | None = _path(None, "A new folder for the prepared dataset.")
 
 
 @dataclass(kw_only=True)
 class GenerateConfig(ModelConfig):
     prompt: str | None = _operation(None, "A question; for a masked model, a sequence with mask tokens.")
     image: list[str] | None = _operation(None, "One or more pictures.")
-    video: str | None = _operation(None, "A video.")
+    video: str | None = _path(None, "A video.")
     start_time: float | None = _operation(None, "Where the video's clip starts, in seconds.", at_least=0)
     end_time: float | None = _operation(None, "Where it ends.", at_least=0)
     system: str | None = _operation(None, "System text in place of the default.")
@@ -140,7 +147,7 @@ class BatchConfig(SkippingConfig):
 
 @dataclass(kw_only=True)
 class EvaluateConfig(BatchConfig):
-    predictions: str = _operation("predictions.jsonl", "The file that gets each generated answer.")
+    predictions: str = _path("predictions.jsonl", "The file that gets each generated answer.")
     generate: bool = _operation(True, "Generate and score answers, as well as taking the loss.")
     batch_size: int = _operation(8, "Rows answered at once.", at_least=1)
     max_new_tokens: int = _operation(128, "The longest answer.", at_least=1)
@@ -160,7 +167,7 @@ class TrainConfig(BatchConfig):
     )
     eval_share: float = setting(0.0, "Hold out this share of data, keeping each picture on one side.", at_least=0)
     max_eval_rows: int | None = setting(None, "Evaluate on a fixed random sample of the held-out rows.", at_least=1)
-    output_dir: str | None = _operation(None, "Where the model, checkpoints and logs go.")
+    output_dir: str | None = _path(None, "Where the model, checkpoints and logs go.")
 
     epochs: float = setting(1.0, "Passes over the data.", at_least=1e-9)
     training_steps: int | None = setting(
@@ -176,7 +183,7 @@ class TrainConfig(BatchConfig):
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
     freeze: list[str] | None = _chat(None, "Parts that are not trained.", choices=PARTS)
     lora_rank: int = _chat(0, "Train LoRA adapters of this rank in the language model, and the projector.", at_least=0)
-    lora_alpha: float | None = _chat(None, "LoRA's alpha; by default, twice the rank.", at_least=0)
+    lora_alpha: float | None = _chat(None, "LoRA's alpha; by default, twice the rank.", at_least=1e-9)
     seed: int = setting(0, "Decides the order of the data, new weights and dropout.", at_least=0)
 
     auto_loss_scaling: bool = setting(False, "Train in fp16, with automatic loss scaling.")
@@ -252,16 +259,16 @@ class TrainConfig(BatchConfig):
 
 @dataclass(kw_only=True)
 class DemoConfig(Settings):
-    output_dir: str = _operation("hf-plm-demo", "Where the dataset and the model go.")
-    model: str = _operation("HuggingFaceTB/SmolLM2-135M-Instruct", "The language model.")
-    vision_model: str = _operation("facebook/dinov2-small", "The vision tower.")
+    output_dir: str = _path("hf-plm-demo", "Where the dataset and the model go.")
+    model: str = _path("HuggingFaceTB/SmolLM2-135M-Instruct", "The language model.")
+    vision_model: str = _path("facebook/dinov2-small", "The vision tower.")
     training_steps: int = _operation(200, "Steps of 8 pictures.", at_least=1)
 
 
 @dataclass(kw_only=True)
 class ConvertConfig(Settings):
-    source: str | None = _operation(None, "A folder or Hub name, in Meta's layout or transformers'.")
-    target: str | None = _operation(None, "A new folder.")
+    source: str | None = _path(None, "A folder or Hub name, in Meta's layout or transformers'.")
+    target: str | None = _path(None, "A new folder.")
     to: str | None = _operation(
         None, "The layout to write; by default, the other one.", choices=("meta", "transformers")
     )

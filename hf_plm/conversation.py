@@ -11,6 +11,10 @@ IGNORE_INDEX = -100
 LOSS_FLAGS = ("loss", "weight", "loss_weight")
 """Keys that keep an answer out of the loss, when they are false or 0."""
 
+TILINGS = ("thumb+tile", "vanilla", "fit")
+OVERFLOWS = ("cut", "shrink")
+FORMAT_NAMES = ("plm_sft", "warmup", "chatml")
+
 MediaKind = Literal["image", "video"]
 
 _ROLES = {

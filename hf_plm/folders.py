@@ -9,6 +9,11 @@ from pathlib import Path
 from hf_plm.errors import UsageError
 
 
+def expanded(path: str | os.PathLike[str]) -> str:
+    """A path or Hub name as text, with `~` written out and nothing else changed."""
+    return os.path.expanduser(path)  # noqa: PTH111
+
+
 def require_unused(folder: Path, remedy: str = "Choose another folder, or delete it.") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists and is not empty. {remedy}")

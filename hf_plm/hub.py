@@ -13,7 +13,7 @@ def find_file(source: str, name: str, **hub_options: Any) -> Path | None:
     """The file, downloaded if need be; None if the model exists and has no such file."""
     from huggingface_hub import errors, hf_hub_download
 
-    folder = Path(source).expanduser()
+    folder = Path(source)
     if folder.is_dir():
         path = folder / (hub_options.get("subfolder") or "") / name
         return path if path.is_file() else None

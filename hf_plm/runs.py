@@ -31,6 +31,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if line.endswith("\n")]  # A kill may cut the last line short.
 
 
+def latest_values(records: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: value for record in records for name, value in record.items()}
+
+
 def require_free(folder: Path, config: TrainConfig) -> None:
     """Refuse a folder that holds anything that this run would replace unasked."""
     if folder.is_file():
@@ -57,7 +61,7 @@ def require_free(folder: Path, config: TrainConfig) -> None:
 
 def require_finished(model: str) -> None:
     """A run that has not ended holds its models in checkpoints, and none at the top."""
-    folder = Path(model).expanduser()
+    folder = Path(model)
     if (folder / CONFIG).is_file() and not (folder / "config.json").exists():
         latest = "".join(f", or give {path} as the model" for path in list(checkpoints(folder).values())[-1:])
         raise UsageError(f"The run in {model} has not finished. Finish it with --resume{latest}.")

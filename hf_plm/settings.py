@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hf_plm.errors import UsageError, require_at_least, require_choice
+from hf_plm.folders import expanded
 
 
 def flag(name: str) -> str:
@@ -19,6 +20,7 @@ def setting(
     at_least: float | None = None,
     choices: tuple[str, ...] = (),
     decides_result: bool = True,
+    is_path: bool = False,
 ) -> Any:
     """A field, for all `tasks` unless some are named. One that `decides_result` may not change in a resumed run."""
     metadata = {
@@ -27,6 +29,7 @@ def setting(
         "at_least": at_least,
         "choices": choices,
         "decides_result": decides_result,
+        "is_path": is_path,
     }
     return field(default=default, metadata=metadata)
 
@@ -38,8 +41,8 @@ class Settings:
     def __post_init__(self) -> None:
         for item in fields(self):
             value = getattr(self, item.name)
-            if isinstance(value, os.PathLike):
-                setattr(self, item.name, os.fspath(value))
+            if isinstance(value, os.PathLike) or (value and item.metadata["is_path"]):
+                setattr(self, item.name, expanded(value))
             if value is not None and item.metadata["at_least"] is not None:
                 require_at_least(item.metadata["at_least"], **{item.name: value})
             if value is not None and item.metadata["choices"]:

@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset, DatasetDict
 from helpers import command
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
@@ -150,3 +151,9 @@ def test_fashion_mnist(tmp_path, precision):
     loss, accuracy = extract_step_metrics(next(line for line in log.splitlines() if line.startswith("Evaluation")))
     assert accuracy > 0.88
     assert loss < 0.31
+
+
+def test_a_datasets_only_split_is_not_also_held_out(parts, tmp_path):
+    rows = Dataset.from_dict({"image": [Image.new("RGB", (8, 8))] * 2, "label": [0, 1]})
+    config = TrainConfig(task="classification", model=parts / "vit", data=DatasetDict(test=rows), output_dir=tmp_path)
+    assert "eval_loss" not in train(config).metrics

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import shutil
 import tarfile
 import threading
 import tracemalloc
@@ -16,8 +17,9 @@ import pytest
 from datasets import Dataset, DatasetDict
 from helpers import turns, write_jsonl, write_video
 
-from hf_plm import DataError, prepare_dataset, read_conversations
+from hf_plm import DataError, PLMCollator, prepare_dataset, read_conversations
 from hf_plm.reading import json_rows
+from hf_plm.reading.cache import downloads_folder
 
 PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -251,6 +253,15 @@ def test_nothing_remote_is_touched_without_opting_in(tmp_path, media, processor,
     assert prepare_dataset(read_conversations(rows, allow_urls=True), processor)["tiles"] == [5, 4, 4]
     with pytest.raises(DataError, match=r"gone\.jpg.*404"):
         read_conversations([{"image": f"{address}/gone.jpg", "text": "t"}], allow_urls=True)
+
+
+def test_a_prepared_folder_outlives_the_cache_of_downloads(cli, tmp_path, media, plm_folder, processor, server):
+    written(tmp_path, (media / "coffee.jpg").read_bytes(), "a.jpg")
+    data = written(tmp_path, json.dumps({"image": f"{server[0]}/a.jpg", "text": "t"}))
+    cli("prepare", data, "--model", plm_folder, "--allow-urls", "--output-dir", tmp_path / "prepared")
+    shutil.rmtree(downloads_folder())
+    examples = prepare_dataset((tmp_path / "prepared").rename(tmp_path / "moved"), processor)
+    assert PLMCollator(processor)([examples[0]])["pixel_values"].shape[1] == 5
 
 
 def test_quotes_in_a_scripts_tsv_are_text(tmp_path):

@@ -329,3 +329,8 @@ def test_a_stream_joins_unweighted_files_and_passes_over_empty_ones(config, tmp_
         train(config("workers", data=files, streaming=True, stream_buffer=4, num_workers=2, training_steps=4)).steps
         == 4
     )
+
+
+def test_a_stream_warns_of_a_mapped_column_that_it_has_not_met(config, caplog):
+    train(config(streaming=True, stream_buffer=4, training_steps=1, columns={"system": "contxt"}))
+    assert "columns maps ['contxt']" in caplog.text

@@ -13,7 +13,16 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from hf_plm import DataError, PLMCollator, PLMProcessor, PLMTokenizer, UsageError, prepare_dataset, read_conversations
+from hf_plm import (
+    DataError,
+    PLMCollator,
+    PLMProcessor,
+    PLMTokenizer,
+    UsageError,
+    prepare_dataset,
+    read_conversations,
+    train,
+)
 from hf_plm.conversation import Conversation, Media, Message
 from hf_plm.data.splitting import held_out_rows, media_groups
 from hf_plm.processor.encoding import Encoder
@@ -216,3 +225,26 @@ def test_prepared_data_outlives_a_setting_that_changes_no_id(cli, plm_folder, da
     processor.tokenizer.bos_token = "<|reserved_special_token_5|>"
     with pytest.raises(UsageError, match="first_token was"):
         prepare_dataset(tmp_path / "prepared", processor)
+
+
+def test_data_without_splits_is_never_taken_for_another_split(cli, plm_folder, processor, data_file, config, tmp_path):
+    cli("prepare", data_file, "--model", plm_folder, "--output-dir", tmp_path / "prepared")
+    rows = read_conversations(data_file)
+    for data in (tmp_path / "prepared", rows, prepare_dataset(rows, processor), [{"question": "q", "answer": "a"}]):
+        with pytest.raises(DataError, match="no splits, so none named 'test'"):
+            train(config(data=data, eval_split="test"))
+
+
+def test_accepted_answers_go_with_their_question_when_it_is_cut(processor):
+    row = {"history": [["First?", "One."]], "question": "Second?" * 50, "answers": ["Two.", "2"]}
+    assert prepare_dataset([row], processor)["answers"] == ['["Two.", "2"]']
+    assert prepare_dataset([row], replace(processor, max_length=400))["answers"] == [""]
+
+
+def test_a_path_may_start_at_the_home_folder(cli, plm_folder, data_file, media, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copytree(plm_folder, tmp_path / "runs/model")
+    shutil.copytree(media, tmp_path / "media")
+    assert len(prepare_dataset("~/media/data.jsonl", PLMProcessor.from_pretrained("~/runs/model"))) == 12
+    flags = ["--model", "~/runs/model", "--data", "~/media/data.jsonl", "--output-dir", "~/runs", "--overwrite"]
+    assert "inside output_dir" in cli("train", *flags, status=1)

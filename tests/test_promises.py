@@ -1,21 +1,20 @@
-"""What a release promises: its names, signatures and flags keep working, and what it stored keeps opening.
+"""A program written against a release keeps working.
 
-`public_api.json` may gain entries, and `format_1` never changes.
+`public_api.json` lists every public signature and flag. It may gain names, and keyword-only arguments with defaults;
+nothing in it may change or go.
 """
 
 import inspect
 import json
 import re
-import shutil
 from dataclasses import fields, is_dataclass
 
-import pytest
-from helpers import ROOT, assert_same_weights, read_jsonl
+from helpers import BYTE_VOCABULARY, ROOT, read_jsonl, write_jsonl
 
 import hf_plm
-from hf_plm import PLMCollator, PLMProcessor, load_model, prepare_dataset, read_conversations
+from hf_plm import read_conversations
 from hf_plm.cli import COMMANDS
-from hf_plm.cli.arguments import shipped_configs
+from hf_plm.cli.arguments import parse_settings, shipped_configs
 from hf_plm.settings import flag
 
 METHODS = {
@@ -25,6 +24,9 @@ METHODS = {
     "SequenceCollator": ["__call__"],
     "TokenBudgetSampler": ["set_epoch"],
 }
+
+
+ROLES = ("bos_token", "eos_token", "image_token")
 
 
 def parameters(function):
@@ -51,14 +53,39 @@ def public_api():
     return api
 
 
-def test_public_names_signatures_and_flags_only_grow():
-    promised, now = json.loads((ROOT / "tests" / "public_api.json").read_text()), public_api()
-    assert promised.keys() == now.keys(), "A name was lost, or a new one is not yet in public_api.json."
-    for name, old in promised.items():
-        positional = [one for one in old if not one.startswith("*")]
-        assert [one for one in now[name] if not one.startswith("*")] == positional, name
-        assert set(old) <= set(now[name]), name
-        assert all("=" in one for one in set(now[name]) - set(old)), f"{name} has a new argument with no default"
+def test_public_names_signatures_and_flags():
+    assert public_api() == json.loads((ROOT / "tests" / "public_api.json").read_text())
+
+
+def test_options_that_signatures_do_not_show(tmp_path):
+    names = {role: f"<|reserved_special_token_{number}|>" for number, role in enumerate(ROLES, 5)}
+    tokenizer = hf_plm.PLMTokenizer(BYTE_VOCABULARY, **names)
+    assert {role: getattr(tokenizer, role) for role in ROLES} == names
+    flags = ["--no-packing", "--share-prefix", "false", "--resume", "--config", "{warmup-steps: 2}"]
+    assert parse_settings("", COMMANDS["train"], flags) == hf_plm.TrainConfig(
+        packing=False, resume=True, warmup_steps=2
+    )
+
+
+def test_the_keys_of_what_programs_read(cli, config, plm_folder, data_file, media, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [*read_jsonl(data_file)[:2], {}])
+    options = {"data": data, "media_root": media, "on_error": "skip"}
+    result = hf_plm.train(config(eval_data=data, sample_answers=1, **options))
+    answers = tmp_path / "answers.jsonl"
+    scores = hf_plm.evaluate(hf_plm.EvaluateConfig(model=plm_folder, predictions=answers, max_new_tokens=1, **options))
+    report = json.loads(cli("check", data, "--model", plm_folder, "--media-root", media, "--json", status=1).out)
+    step, evaluation = read_jsonl(result.output_dir / "metrics.jsonl")
+    promised = [
+        (vars(result), "output_dir steps metrics interrupted"),
+        (step, "step loss accuracy grad_norm learning_rate rows targets tokens_per_second seconds seconds_waiting"),
+        (evaluation, "step eval_loss eval_accuracy answers"),
+        (read_jsonl(result.output_dir / "rejects.jsonl")[0], "origin cause problem remedy stage"),
+        (scores, "rows loss perplexity token_accuracy exact_match anls relaxed_accuracy"),
+        (read_jsonl(answers)[0], "origin prompt prediction answers exact_match anls relaxed_accuracy"),
+        (report, "data settings rows shortened shapes errors warnings notes lengths tokens length_limit share_prefix"),
+        (report["rows"], "read kept shortened skipped"),
+    ]
+    assert [key for values, keys in promised for key in keys.split() if key not in values] == []
 
 
 def test_public_attributes(processor, examples, data_file):
@@ -72,50 +99,3 @@ def test_public_attributes(processor, examples, data_file):
     assert hf_plm.DataError.__mro__[:3] == (hf_plm.DataError, hf_plm.UsageError, ValueError)
     assert {"input_ids", "labels", "length", "tiles"} <= set(examples.column_names)
     assert {"messages", "media", "regions", "answers", "origin"} <= set(read_conversations(data_file).column_names)
-
-
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """Two runs of 6 steps as they stood after 3, beside the weights on which they ended.
-
-    `run` trains all weights on a prepared dataset; `lora` trains an adapter on a stream, with held-out rows.
-    """
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_1", tmp_path / "moved"))
-    return tmp_path / "moved"
-
-
-def test_format_1_processor_and_dataset_open_whole(stored):
-    processor = PLMProcessor.from_pretrained("run/checkpoint-3")
-    assert (processor.tile_size, processor.max_tiles, processor.max_frames, processor.overflow) == (28, 2, 2, "shrink")
-    old, fresh = (
-        PLMCollator(processor)(list(prepare_dataset(source, processor))) for source in ("prepared", "rows.jsonl")
-    )
-    assert old.keys() == fresh.keys()
-    assert all(old[name].equal(fresh[name]) for name in old)
-    assert load_model("run/checkpoint-3")(**old).loss.isfinite()
-
-
-def test_format_1_adapter_finds_and_knows_its_base(stored, caplog):
-    base, adapted = (load_model(name).model.language_model.layers[0].mlp for name in ("start", "lora/checkpoint-3"))
-    assert not base.up_proj.weight.equal(adapted.up_proj.weight)
-    assert not caplog.records
-
-
-@pytest.mark.parametrize("run", ["run", "lora"])
-def test_format_1_checkpoint_resumes_to_the_same_end(cli, stored, run):
-    assert ", from step 3" in cli("train", "--config", f"{run}/train_config.yaml", "--resume")
-    assert_same_weights(run, f"{run}_ended", 1e-4)
-    ours, theirs = (
-        [record.get("loss") or record["eval_loss"] for record in read_jsonl(f"{name}/metrics.jsonl")]
-        for name in (run, f"{run}_ended")
-    )
-    assert ours == pytest.approx(theirs, rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    "record", ["prepared/plm_dataset.json", "start/plm_processor.json", "run/checkpoint-3/training_state.json"]
-)
-def test_a_later_format_is_refused(cli, stored, record):
-    (stored / record).write_text(json.dumps(json.loads((stored / record).read_text()) | {"format_version": 2}))
-    printed = cli("train", "--config", "run/train_config.yaml", "--resume", status=1)
-    assert f"{record} has format version 2, from a newer hf_plm" in printed

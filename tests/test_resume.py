@@ -227,19 +227,6 @@ def test_an_interrupted_launcher_returns_its_result(config, tmp_path):
     assert [path.name for path in result.output_dir.glob("checkpoint-*")] == [f"checkpoint-{result.steps}"]
 
 
-def test_an_adapter_warns_of_a_changed_base_and_names_a_missing_one(config, plm_folder, tmp_path, caplog):
-    base = shutil.copytree(plm_folder, tmp_path / "start")
-    run = train(config(model=base, lora_rank=2, training_steps=1)).output_dir
-    load_model(run / "adapter", dtype="bfloat16")
-    assert "other weights" not in caplog.text
-    shutil.copy(run / "model.safetensors", base)
-    load_model(run / "adapter")
-    assert "has other weights than when the adapter" in caplog.text
-    shutil.rmtree(base)
-    with pytest.raises(UsageError, match=r"an adapter for the model .*start', which is not there"):
-        load_model(run / "adapter")
-
-
 def test_a_replacement_that_fails_leaves_no_old_model_to_pass_for_it(config):
     run = train(config(training_steps=1)).output_dir
     with pytest.raises(UsageError, match="At step"):

@@ -100,6 +100,8 @@ class _Stream(torch.utils.data.IterableDataset[Any]):
             start = [asdict(cursor) for cursor in cursors]
             seed = self.place.seed_for(shard, buffer)
             examples = self._fill(records, seed, errors)
+            if shard == buffer == 0:
+                self.sources.warn_of_unseen_columns()
             fruitless = 0 if examples else fruitless + 1
             if fruitless == _FRUITLESS_BUFFERS:
                 raise nothing_usable("the stream", errors)

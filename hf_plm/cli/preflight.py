@@ -27,13 +27,13 @@ def preflight(settings: Settings) -> None:
         case TrainConfig():
             if not settings.is_trial:
                 _check_data(settings, settings.eval_data)
-                require_free(Path(settings.required("output_dir")).expanduser(), settings)
+                require_free(Path(settings.required("output_dir")), settings)
             _check_models(settings.required("model"), settings.vision_model)
         case CheckConfig(json=True):  # There, a wrong path belongs in the report.
             pass
         case DataConfig():
             if isinstance(settings, PrepareConfig):
-                require_unused(Path(settings.required("output_dir")).expanduser())
+                require_unused(Path(settings.required("output_dir")))
             _check_data(settings)
             _check_models(settings.model, settings.vision_model)
         case GenerateConfig():
@@ -41,7 +41,7 @@ def preflight(settings: Settings) -> None:
             _check_models(settings.required("model"), settings.vision_model)
         case ConvertConfig():
             _check_models(settings.required("source"))
-            require_unused(Path(settings.required("target")).expanduser())
+            require_unused(Path(settings.required("target")))
 
 
 def _check_data(settings: DataConfig, held_out: Any = None) -> None:

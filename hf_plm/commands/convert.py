@@ -7,7 +7,7 @@ from hf_plm.models.convert import convert
 
 
 def run(config: ConvertConfig) -> int:
-    layout = convert(config.required("source"), Path(config.required("target")).expanduser(), config.to)
+    layout = convert(config.required("source"), Path(config.required("target")), config.to)
     owner = "Meta's" if layout == "meta" else "transformers'"
     print(f"Wrote {config.target} in {owner} layout.")
     return 0

@@ -28,7 +28,7 @@ _ANSWERS_SHOWN = 5
 
 
 def run(config: DemoConfig) -> int:
-    folder = Path(config.output_dir).expanduser()
+    folder = Path(config.output_dir)
     data, trained = folder / "data", folder / "model"
     if not (data / _NOTICE).exists():  # An earlier demo may be replaced, and nothing else.
         require_unused(folder, "Choose another output_dir.")

@@ -51,7 +51,7 @@ def run(config: EvaluateConfig) -> int:
 def evaluate(config: EvaluateConfig) -> dict[str, float]:
     """Loss, perplexity and token accuracy; and exact match, ANLS and relaxed accuracy of each row's last answer."""
     config.required("model")
-    mix, predictions = data_sources(config), Path(config.predictions).expanduser()
+    mix, predictions = data_sources(config), Path(config.predictions)
     if config.generate:
         _require_replaceable(predictions)
     if should_launch(config):

@@ -9,7 +9,7 @@ from hf_plm.recipes.opening import data_sources, open_examples, open_processor
 
 
 def run(config: PrepareConfig) -> int:
-    folder = Path(config.required("output_dir")).expanduser()
+    folder = Path(config.required("output_dir"))
     mix = data_sources(config)
     if any(one.weight for one in mix):
         raise UsageError("A prepared dataset holds no weights. Prepare each source alone, and weigh them in train.")

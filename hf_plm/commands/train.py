@@ -1,7 +1,8 @@
 """`train`: from a config to a finished run."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,8 @@ from accelerate.tracking import get_available_trackers
 
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
-from hf_plm.models.adapters import has_adapter
 from hf_plm.recipes.context import RunContext
-from hf_plm.runs import RECORD, checkpoints, read_metrics
+from hf_plm.runs import ADAPTER, RECORD, checkpoints, latest_values, read_metrics
 from hf_plm.training import output
 from hf_plm.training.checkpoint import Progress
 from hf_plm.training.job import TrainResult
@@ -22,6 +22,7 @@ from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
 from hf_plm.training.memory import naming_memory_settings
 from hf_plm.training.ranks import first_rank_first, placement, start_accelerator, together
+from hf_plm.training.weights import load_weights
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def train(config: TrainConfig, *, model: Any = None, processor: Any = None) -> T
         config.required("model")
     if (model is None) != (processor is None):
         raise UsageError("Give both model and processor, or neither.")
-    folder = None if config.is_trial else Path(config.required("output_dir")).expanduser()
+    folder = None if config.is_trial else Path(config.required("output_dir"))
     if should_launch(config):
         return launch("train", config, in_memory=model is not None)
     if missing_trackers := set(config.report_to or ()) - {str(name) for name in get_available_trackers()}:
@@ -62,25 +63,30 @@ def _train(
     accelerator: Accelerator, config: TrainConfig, folder: Path | None, model: Any, processor: Any, stack: ExitStack
 ) -> TrainResult:
     place = placement(accelerator, config, config.gradient_accumulation, config.seed)
-    identity = config.deciding_settings() | {"ranks × gradient_accumulation": place.slots}
+    settings = config.deciding_settings() | {"ranks × gradient_accumulation": place.slots}
     checkpoint = _latest(folder) if folder and config.resume else None
-    progress = Progress.read(checkpoint) if checkpoint else Progress({})
+    progress = Progress.read(checkpoint) if checkpoint else Progress(settings, {})
     if checkpoint:
-        progress.require_same(identity, checkpoint)  # The settings first: that takes no time.
+        progress.require_same_settings(settings, checkpoint)  # These first, because it takes no time.
 
     recipe = import_module(f"hf_plm.recipes.{config.task.replace('-', '_')}")
-    context = RunContext(config, place, folder, accelerator.is_fsdp2, stack)
+    returns_model = model is not None and not accelerator.is_fsdp2
+    if returns_model:
+        stack.enter_context(_borrowed(model))
+    context = RunContext(config, place, folder, stack, accelerator.is_fsdp2, bool(checkpoint), returns_model)
     torch.manual_seed(config.seed)
     job = first_rank_first(accelerator, lambda: recipe.build(context, model, processor))
-    identity |= {"the model": job.starting_weights, **job.identity}
+    inputs = {"the model": job.starting_weights, **job.identity}
     if checkpoint:
-        progress.require_same(identity, checkpoint)
+        progress.require_same_inputs(inputs, checkpoint)
         if checkpoint == folder:
             accelerator.print(f"The run in {folder} is already finished.")
-            return _finished(checkpoint)
+            if returns_model:
+                load_weights(job.model, checkpoint / ADAPTER if config.lora_rank else checkpoint)
+            return TrainResult(folder, progress.step, latest_values(read_metrics(checkpoint)))
     elif config.resume and accelerator.is_main_process:
         logger.warning("%s holds no checkpoint, so the run starts from step 0.", folder)
-    progress.identity = identity
+    progress.settings, progress.inputs = settings, inputs
 
     if folder:
         together(lambda: output.begin(folder, config, resumed=checkpoint is not None), accelerator.is_main_process)
@@ -88,23 +94,20 @@ def _train(
         for tracker in accelerator.trackers:
             stack.callback(tracker.finish)
     stack.callback(accelerator.free_memory)
-    if model is not None and not accelerator.is_fsdp2:
-        stack.callback(_hand_back, job.model)
     return Loop(accelerator, config, job, place, progress, checkpoint, folder).run()
 
 
-def _hand_back(model: Any) -> None:
-    """Leave the caller's model as it came: in float32, and with no adapter layers."""
-    model.float()
-    if has_adapter(model):
-        model.merge_and_unload().requires_grad_()
+@contextmanager
+def _borrowed(model: torch.nn.Module) -> Iterator[None]:
+    """Leave the caller's model in float32, and frozen as it came, so that a later run does not inherit `freeze`."""
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    try:
+        yield
+    finally:
+        for name, parameter in model.float().named_parameters():
+            parameter.requires_grad_(name not in frozen)
 
 
 def _latest(folder: Path) -> Path | None:
     """The folder itself, if its run is finished; otherwise its latest checkpoint."""
     return folder if (folder / RECORD).exists() else next(reversed(checkpoints(folder).values()), None)
-
-
-def _finished(folder: Path) -> TrainResult:
-    metrics = {name: value for record in read_metrics(folder) for name, value in record.items()}
-    return TrainResult(folder, Progress.read(folder).step, metrics)

@@ -1,5 +1,7 @@
 """Recognising the same data again, for a resumed run."""
 
+from collections import defaultdict
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -7,24 +9,27 @@ from datasets import Dataset
 
 
 def columns_digest(rows: Dataset | None, *names: str) -> str:
-    """A digest of the columns' values, which stays the same when the files that they name move to another folder."""
-    digest = xxhash.xxh3_64()
+    """A digest of the values in these columns, or in fields named as `column.field`.
 
-    def add(values: pa.ChunkedArray) -> None:
-        if pa.types.is_struct(values.type):
-            for field, child in zip(values.type, values.flatten(), strict=True):
-                if field.name not in ("origin", "prefix"):  # They depend on the folder.
-                    add(child)
-        elif pa.types.is_list(values.type):
-            add(pc.list_flatten(values))
-        elif pa.types.is_integer(values.type):
-            digest.update(values.to_numpy().tobytes())
-        else:
-            if pa.types.is_string(values.type):
-                values = pc.replace_substring_regex(values, r'[^"]*/', "").cast(pa.binary())
-            digest.update(b"".join(values.drop_null().to_pylist()))
+    Checkpoints store it, so it may not change. It stays the same when the files that the values name move to another
+    folder, and whatever width the integers are stored in.
+    """
+    digests: defaultdict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+    columns = sorted({name.partition(".")[0] for name in names})
+    for batch in rows.select_columns(columns).with_format("arrow").iter(256) if rows else ():
+        flat = batch.flatten()
+        for leaf in flat.column_names:
+            if leaf in names or leaf.partition(".")[0] in names:
+                digests[leaf].update(_as_bytes(flat[leaf]))
+    return xxhash.xxh3_64_hexdigest(b"".join(digests[leaf].digest() for leaf in sorted(digests)))
 
-    for batch in rows.select_columns(list(names)).with_format("arrow").iter(256) if rows else ():
-        for values in batch.columns:
-            add(values)
-    return digest.hexdigest()
+
+def _as_bytes(values: pa.ChunkedArray) -> bytes:
+    if pa.types.is_list(values.type):
+        return _as_bytes(pc.list_flatten(values))
+    if pa.types.is_integer(values.type):
+        return values.cast(pa.int64()).to_numpy().tobytes()
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        folders = r'[^"]*/'  # of a bare path, or of one in JSON
+        values = pc.replace_substring_regex(values, folders, "").cast(pa.large_binary())
+    return b"".join(values.drop_null().to_pylist())

@@ -33,7 +33,7 @@ from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.encoding import Encoder
 from hf_plm.reading.cache import cache_folder, cache_key
-from hf_plm.reading.locations import is_prepared
+from hf_plm.reading.locations import is_prepared, require_no_split
 from hf_plm.reading.mixes import Ingredient
 from hf_plm.reading.outcomes import ReadOptions
 from hf_plm.reading.sources import Source
@@ -88,8 +88,10 @@ def load_examples(
     """Read and prepare the sources, with one summary and one list of rejects for both steps."""
     source = mix[0].source if len(mix) == 1 else None
     if isinstance(source, Dataset) and set(EXAMPLE_FEATURES) <= set(source.column_names):
+        require_no_split(options.split, "the dataset")
         return Prepared(source, Summary(len(source)), lambda: iter(()))
     if isinstance(source, str | os.PathLike) and is_prepared(folder := Path(source).expanduser()):
+        require_no_split(options.split, os.fspath(source))
         name, prepared = os.fspath(source), load_prepared(folder, processor)
     else:
         rows = read_rows(mix, options, skip)

@@ -17,15 +17,19 @@ from filelock import FileLock
 from hf_plm.conversation import Conversation
 from hf_plm.data.rejects import Summary, nothing_usable, reject_line, rejects_in, skips, write_rejects
 from hf_plm.errors import DataError
+from hf_plm.folders import new_folder
 from hf_plm.reading.cache import cache_folder, cache_key
+from hf_plm.reading.locations import require_no_split
 from hf_plm.reading.mixes import Ingredient
 from hf_plm.reading.notes import note, recording_notes
 from hf_plm.reading.outcomes import Outcome, ReadOptions, outcomes, parts_in
 from hf_plm.reading.schema import ROW_FEATURES, record_batch
 from hf_plm.reading.sources import Source
+from hf_plm.runs import REJECTS
 
 logger = logging.getLogger(__name__)
 
+_ROWS, _FACTS = "rows.arrow", "facts.json"
 _ROWS_PER_WRITE, _BYTES_PER_WRITE = 4096, 2**24
 
 
@@ -73,57 +77,53 @@ def read_rows(mix: Sequence[Ingredient], options: ReadOptions, skip: bool) -> Ro
     """The rows of all the sources, end to end."""
     source = mix[0].source
     if len(mix) == 1 and isinstance(source, Dataset) and set(Conversation._fields) <= set(source.column_names):
+        require_no_split(options.split, "the dataset")
         return Rows(source, "the dataset", Counter())
     with recording_notes() as notes:
         parts = parts_in(mix, options)
     folder = cache_folder() / cache_key([(part.name, part.root, part.version) for part in parts], options)
     with FileLock(f"{folder}.lock"):
         # A download that failed last time may work now.
-        if folder.exists() and any(error.cause == "failed download" for error in rejects_in(folder / "rejects.jsonl")):
+        if folder.exists() and any(error.cause == "failed download" for error in rejects_in(folder / REJECTS)):
             shutil.rmtree(folder)
         if not (was_cached := folder.exists()):
             _write(outcomes(parts, options), folder, skip)
     name = ", ".join(
         os.fspath(one.source) if isinstance(one.source, str | os.PathLike) else parts[0].name for one in mix
     )
-    facts = json.loads((folder / "facts.json").read_text())
+    facts = json.loads((folder / _FACTS).read_text())
     for text in facts["notes"] if was_cached else ():
         note(text)
-    dataset = Dataset.from_file(str(folder / "rows.arrow"))
-    rows = Rows(dataset, name, Counter(facts["shapes"]), (*notes, *facts["notes"]), folder / "rejects.jsonl")
+    dataset = Dataset.from_file(str(folder / _ROWS))
+    rows = Rows(dataset, name, Counter(facts["shapes"]), (*notes, *facts["notes"]), folder / REJECTS)
     if not skip and (error := next(rows.errors(), None)):
         raise error
     return rows
 
 
 def _write(results: Iterable[Outcome], folder: Path, skip: bool) -> None:
-    partial = folder.with_suffix(".partial")
-    partial.mkdir(exist_ok=True)
     shapes: Counter[str] = Counter()
-    try:
-        with (
-            recording_notes() as notes,
-            pa.ipc.new_stream(str(partial / "rows.arrow"), ROW_FEATURES.arrow_schema) as writer,
-            (partial / "rejects.jsonl").open("w", encoding="utf-8") as rejects,
-        ):
-            waiting: list[Conversation] = []
-            size = 0
-            for result in datasets.utils.tqdm(results, desc="Reading", unit=" rows", delay=1):
-                if isinstance(result, DataError):
-                    if not skip:
-                        raise result
-                    rejects.write(reject_line(result, "read"))
-                    continue
-                shape, conversation = result
-                shapes[shape] += 1
-                waiting.append(conversation)
-                size += sum([len(message.content) for message in conversation.messages])
-                size += sum([len(media.data or b"") for media in conversation.media])
-                if len(waiting) == _ROWS_PER_WRITE or size > _BYTES_PER_WRITE:
-                    writer.write_batch(record_batch(waiting))
-                    waiting, size = [], 0
-            writer.write_batch(record_batch(waiting))
-        (partial / "facts.json").write_text(json.dumps({"shapes": shapes, "notes": notes}))
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with (
+        new_folder(folder) as partial,
+        recording_notes() as notes,
+        pa.ipc.new_stream(str(partial / _ROWS), ROW_FEATURES.arrow_schema) as writer,
+        (partial / REJECTS).open("w", encoding="utf-8") as rejects,
+    ):
+        waiting: list[Conversation] = []
+        size = 0
+        for result in datasets.utils.tqdm(results, desc="Reading", unit=" rows", delay=1):
+            if isinstance(result, DataError):
+                if not skip:
+                    raise result
+                rejects.write(reject_line(result, "read"))
+                continue
+            shape, conversation = result
+            shapes[shape] += 1
+            waiting.append(conversation)
+            size += sum([len(message.content) for message in conversation.messages])
+            size += sum([len(media.data or b"") for media in conversation.media])
+            if len(waiting) == _ROWS_PER_WRITE or size > _BYTES_PER_WRITE:
+                writer.write_batch(record_batch(waiting))
+                waiting, size = [], 0
+        writer.write_batch(record_batch(waiting))
+        (partial / _FACTS).write_text(json.dumps({"shapes": shapes, "notes": notes}))

@@ -2,19 +2,24 @@
 
 import json
 import os
+import shutil
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from datasets import load_from_disk
+import pyarrow.compute as pc
+from datasets import Dataset, load_from_disk
 
+from hf_plm.data.columns import column
 from hf_plm.data.rejects import Prepared, Summary, rejects_in, write_rejects
 from hf_plm.errors import UsageError, differences
 from hf_plm.folders import new_folder
 from hf_plm.processor import PLMProcessor
-from hf_plm.reading.cache import cache_folder, cache_key
+from hf_plm.reading.cache import cache_folder, cache_key, downloads_folder
 from hf_plm.reading.locations import PREPARED_RECORD
 from hf_plm.records import read_record, write_record
+from hf_plm.runs import REJECTS
 
 FORMAT_VERSION = 1
 
@@ -26,8 +31,13 @@ def save_prepared(prepared: Prepared, processor: PLMProcessor, folder: Path) -> 
         "summary": vars(prepared.summary),
     }
     with new_folder(folder) as partial:
-        prepared.examples.save_to_disk(str(partial))
-        write_rejects(partial / "rejects.jsonl", "prepare", prepared.errors())
+        examples = prepared.examples
+        if _has_downloads(examples):
+            examples = _with_paths(
+                examples, lambda path: _adopted(path, partial, folder.resolve()), "Copying the downloads"
+            )
+        examples.save_to_disk(str(partial))
+        write_rejects(partial / REJECTS, "prepare", prepared.errors())
         write_record(partial / PREPARED_RECORD, FORMAT_VERSION, record)
 
 
@@ -39,31 +49,53 @@ def load_prepared(folder: Path, processor: PLMProcessor) -> Prepared:
         )
     examples = load_from_disk(str(folder))
     if (location := str(folder.resolve())) != record["location"]:
-        # Redone each time, as the media may move again; and written to the cache, as the folder may be read-only.
-        examples = examples.map(
-            _follow_move,
-            input_columns="pixel_values",
-            fn_kwargs={"old": record["location"], "new": location},
-            features=examples.features,
-            cache_file_name=str(cache_folder() / f"moved-{cache_key(examples._fingerprint, location)}.arrow"),
-            load_from_cache_file=False,
-            desc="Finding the moved media",
+        examples = _with_paths(
+            examples, lambda path: _moved(path, record["location"], location), "Finding the moved media"
         )
     counts = record["summary"]
     summary = Summary(counts["kept"], Counter(counts["shortened"]), Counter(counts["skipped"]))
-    return Prepared(examples, summary, lambda: rejects_in(folder / "rejects.jsonl"))
+    return Prepared(examples, summary, lambda: rejects_in(folder / REJECTS))
 
 
-def _follow_move(stored: dict[str, Any], old: str, new: str) -> dict[str, Any]:
-    """Look for each file where it lay relative to the dataset, and otherwise where it was."""
-    references = json.loads(stored["media"])
-    for reference in references:
-        if reference["bytes"] is None:
-            moved = os.path.normpath(Path(new, os.path.relpath(reference["path"], old)))
-            original = Path(reference["path"])
-            # A file of another size is a stranger with the same name.
-            if not original.exists() or (
-                Path(moved).exists() and Path(moved).stat().st_size == original.stat().st_size
-            ):
-                reference["path"] = moved
-    return {"pixel_values": {**stored, "media": json.dumps(references)}}
+def _with_paths(examples: Dataset, new_path: Callable[[str], str], title: str) -> Dataset:
+    def rewrite(stored: dict[str, Any]) -> dict[str, Any]:
+        references = json.loads(stored["media"])
+        for reference in references:
+            if reference["bytes"] is None:
+                reference["path"] = new_path(reference["path"])
+        return {"pixel_values": {**stored, "media": json.dumps(references)}}
+
+    # Redone each time, as the media may move again; and written to the cache, as the folder may be read-only.
+    key = cache_key(examples._fingerprint, examples.cache_files)
+    return examples.map(
+        rewrite,
+        input_columns="pixel_values",
+        features=examples.features,
+        cache_file_name=str(cache_folder() / f"paths-{key}.arrow"),
+        load_from_cache_file=False,
+        desc=title,
+    )
+
+
+def _has_downloads(examples: Dataset) -> bool:
+    opening = json.dumps(str(downloads_folder())).removesuffix('"')
+    return pc.any(pc.match_substring(column(examples, "pixel_values", "media"), opening)).as_py()
+
+
+def _adopted(path: str, partial: Path, folder: Path) -> str:
+    """A download is copied into the dataset, which must outlive the cache."""
+    if Path(path).parent != downloads_folder():
+        return path
+    inner = Path("downloads", Path(path).name)
+    if not (partial / inner).exists():
+        (partial / inner).parent.mkdir(exist_ok=True)
+        shutil.copy(path, partial / inner)
+    return str(folder / inner)
+
+
+def _moved(path: str, old: str, new: str) -> str:
+    """Look for a file where it lay relative to the dataset, and otherwise where it was."""
+    original, moved = Path(path), Path(os.path.normpath(Path(new, os.path.relpath(path, old))))
+    # A file of another size is a stranger with the same name.
+    is_there = not original.exists() or (moved.exists() and moved.stat().st_size == original.stat().st_size)
+    return str(moved) if is_there else path

@@ -6,7 +6,6 @@ from functools import cache, lru_cache
 from hf_plm.errors import DataError, require_at_least
 
 Grid = tuple[int, int]  # columns, rows
-TILINGS = ("thumb+tile", "vanilla", "fit")
 
 
 @cache

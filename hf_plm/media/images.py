@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from hf_plm.conversation import Media
+from hf_plm.conversation import TILINGS, Media
 from hf_plm.errors import DataError, require_choice
 from hf_plm.media.files import open_media, unreadable
-from hf_plm.media.geometry import TILINGS, Grid, choose_grid
+from hf_plm.media.geometry import Grid, choose_grid
 
 # Pillow would also open PostScript, by running Ghostscript on it.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO")

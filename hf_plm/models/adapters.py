@@ -1,18 +1,19 @@
 """A LoRA adapter's folder: peft's files, and a record of the weights that it was trained on."""
 
-import logging
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_plm.errors import UsageError
+from hf_plm.folders import new_folder, open_up_weights
 from hf_plm.hub import find_file, read_json
 from hf_plm.models.digest import weights_digest
+from hf_plm.models.strict import tensor_mismatch
+from hf_plm.processor import PLMProcessor
 from hf_plm.records import read_record, write_record
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _RECORD = "plm_adapter.json"
@@ -20,6 +21,15 @@ _RECORD = "plm_adapter.json"
 
 def has_adapter(model: Any) -> bool:
     return hasattr(model, "peft_config")
+
+
+def save_base(model: Any, processor: PLMProcessor, folder: Path) -> None:
+    """An adapter names its base, so one that exists only in memory is written out."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with new_folder(folder) as partial:
+        model.save_pretrained(partial)
+        processor.save_pretrained(partial)
+        open_up_weights(partial)
 
 
 def save_adapter(model: Any, weights: dict[str, torch.Tensor], base_digest: str, folder: Path) -> None:
@@ -38,18 +48,12 @@ def base_of(source: str, **hub_options: Any) -> str | None:
     if base and not base.startswith(("/", "..")):
         return base
     for place in filter(None, (base, _record(source, hub_options).get("base_from_here"))):
-        if (path := Path(source).expanduser() / place).is_dir():
+        if (path := Path(source, hub_options.get("subfolder") or "", place)).is_dir():
             return str(path)
     raise UsageError(
         f"{source} is an adapter for the model {base!r}, which is not there. "
         "Give its place as base_model_name_or_path in adapter_config.json."
     )
-
-
-def _record(source: str, hub_options: dict[str, Any]) -> dict[str, Any]:
-    """Empty for an adapter that peft saved alone."""
-    path = find_file(source, _RECORD, **hub_options)
-    return read_record(path, FORMAT_VERSION) if path else {}
 
 
 def merged(base: Any, source: str, **hub_options: Any) -> Any:
@@ -60,10 +64,35 @@ def merged(base: Any, source: str, **hub_options: Any) -> Any:
     # Other types round the weights otherwise, and offloaded ones cannot be read.
     comparable = all(one.dtype in (torch.float32, torch.bfloat16) and not one.is_meta for one in base.parameters())
     if trained_on and comparable and trained_on != weights_digest(base):
-        logger.warning(
-            "%s has other weights than when the adapter %s was trained on it, so answers may be wrong. "
-            "Restore it, or use the merged model in the run's folder.",
-            base.name_or_path,
-            source,
+        raise UsageError(
+            f"{base.name_or_path} has other weights than when the adapter {source} was trained on it. "
+            f"Restore them or, to merge the two all the same, delete the adapter's {_RECORD}."
         )
-    return PeftModel.from_pretrained(base, source, **hub_options).merge_and_unload().requires_grad_()
+    model = PeftModel.from_pretrained(base, source, **hub_options)
+    _whole_weights(model, source, hub_options)
+    return model.merge_and_unload().requires_grad_()
+
+
+def load_adapter(model: Any, source: str) -> None:
+    """Set the weights of a model's adapter."""
+    from peft import set_peft_model_state_dict
+
+    _record(source, {})  # It refuses a newer format.
+    set_peft_model_state_dict(model, _whole_weights(model, source, {}))
+
+
+def _whole_weights(model: Any, source: str, hub_options: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The stored tensors, if none is missing; peft would leave those as they started."""
+    from peft import get_peft_model_state_dict, load_peft_weights
+
+    weights = load_peft_weights(source, device="cpu", **hub_options)
+    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if error := tensor_mismatch(source, expected.keys() - weights.keys(), (), ()):
+        raise error
+    return weights
+
+
+def _record(source: str, hub_options: dict[str, Any]) -> dict[str, Any]:
+    """Empty for an adapter that peft saved alone."""
+    path = find_file(source, _RECORD, **hub_options)
+    return read_record(path, FORMAT_VERSION) if path else {}

@@ -17,6 +17,7 @@ from transformers import (
 from transformers.models.perception_lm.modeling_perception_lm import PerceptionLMMultiModalProjector
 
 from hf_plm.errors import UsageError
+from hf_plm.folders import expanded
 from hf_plm.hub import read_json
 from hf_plm.models.pairing import set_stops
 from hf_plm.models.strict import load_whole
@@ -32,7 +33,7 @@ def compose_model(
 
     The tile size, patch size and pixel statistics default to the tower's, and the format to the language model's.
     """
-    language_model, vision_model = os.fspath(language_model), os.fspath(vision_model)
+    language_model, vision_model = expanded(language_model), expanded(vision_model)
     processor = compose_processor(language_model, vision_model, **settings)
     return join_models(language_model, vision_model, processor, seed), processor
 

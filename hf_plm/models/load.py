@@ -1,13 +1,13 @@
 """Opening a PLM, in either layout or as a LoRA adapter."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
 from hf_plm.errors import UsageError
+from hf_plm.folders import expanded
 from hf_plm.hub import HUB_OPTIONS, find_meta_checkpoint, read_json
 from hf_plm.models.adapters import base_of, merged
 from hf_plm.models.meta_layout import read_meta_checkpoint
@@ -28,7 +28,7 @@ def load_model(
     Weights are float32 whatever the checkpoint holds, because small updates vanish in bf16; `dtype="auto"` keeps the
     checkpoint's. The pooling has no weights, so `pooling_ratio` may change it. Other options go to `from_pretrained`.
     """
-    source = os.fspath(source)
+    source = expanded(source)
     hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
     if _has_own_config(source, hub_options):
         if pooling_ratio:
@@ -36,6 +36,7 @@ def load_model(
         return load_whole(PerceptionLMForConditionalGeneration, source, dtype=dtype, **options)
     if base := base_of(source, **hub_options):
         processor = read_json(source, "processor_config.json", **hub_options) or {}
+        options = {name: value for name, value in options.items() if name not in ("subfolder", "revision")}
         model = load_model(base, dtype=dtype, pooling_ratio=pooling_ratio or processor.get("pooling_ratio"), **options)
         return merged(model, source, **hub_options)
     if (checkpoint := find_meta_checkpoint(source, **hub_options)) is None:
@@ -54,7 +55,7 @@ def load_model(
 def load_config(source: str) -> PerceptionLMConfig | None:
     """The config of the model that `load_model` would open, without any weights; None if there is no model."""
     if _has_own_config(source, {}):
-        return PerceptionLMConfig.from_pretrained(str(Path(source).expanduser()))
+        return PerceptionLMConfig.from_pretrained(source)
     if base := base_of(source):
         return load_config(base)
     checkpoint = find_meta_checkpoint(source)

@@ -9,7 +9,7 @@ from hf_plm.processor import PLMProcessor
 
 
 def check_pair(model: PerceptionLMForConditionalGeneration, processor: PLMProcessor) -> None:
-    """Refuse a processor whose tokens or tiles the model cannot take, and tell `generate` where to stop."""
+    """Refuse a processor whose tokens or tiles the model cannot take."""
     tokenizer, config = processor.tokenizer, model.config
     rows = model.get_input_embeddings().num_embeddings
     if tokenizer.image_token_id != config.image_token_id:
@@ -30,7 +30,6 @@ def check_pair(model: PerceptionLMForConditionalGeneration, processor: PLMProces
     patches = tower_tokens(model.model.vision_tower, processor.tile_size) - config.vision_use_cls_token
     if patches != (processor.tile_size // processor.patch_size) ** 2:
         raise UsageError(f"The tower cuts a tile into {patches} patches, so patch_size is not {processor.patch_size}.")
-    set_stops(model, processor)
 
 
 def check_config(config: PerceptionLMConfig, processor: PLMProcessor) -> None:
@@ -42,5 +41,6 @@ def check_config(config: PerceptionLMConfig, processor: PLMProcessor) -> None:
 
 
 def set_stops(model: PerceptionLMForConditionalGeneration, processor: PLMProcessor) -> None:
+    """Tell stock `generate` where an answer ends."""
     model.generation_config.eos_token_id = processor.stop_tokens
     model.generation_config.pad_token_id = processor.tokenizer.pad_token_id

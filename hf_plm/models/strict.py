@@ -1,7 +1,6 @@
 """Loading weights so that none is ever filled with noise in silence."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -20,7 +19,7 @@ def load_whole(model_class: Any, source: str, spare: tuple[str, ...] | None = No
     logging.set_verbosity_error()  # Its table of these tensors would come before our message.
     try:
         model, report = model_class.from_pretrained(
-            str(Path(source).expanduser()), output_loading_info=True, ignore_mismatched_sizes=True, **options
+            source, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     finally:
         logging.set_verbosity(verbosity)

@@ -15,7 +15,7 @@ from hf_plm.media.geometry import choose_grid, frame_indices
 from hf_plm.media.regions import BOX_TAG, write_boxes
 from hf_plm.processor.example import Example, store_visuals
 from hf_plm.processor.visuals import Header, Visual, read_header
-from hf_plm.tokenizer.layout import Folded, Layout
+from hf_plm.tokenizer.layout import TOO_LONG, Folded, Layout
 from hf_plm.tokenizer.turns import arrange
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Encoder:
         stored = store_visuals(visuals, conversation.origin, self._stamp)
         if visuals:
             stored["prefix"], stored["prefix_length"] = self._prefix(folded, stored)
+        is_whole = folded.shortened != TOO_LONG  # The accepted answers are those of the last question.
         return {
             "input_ids": folded.ids,
             "labels": folded.labels(),
@@ -49,7 +50,7 @@ class Encoder:
             "length": folded.length,
             "tiles": sum([visual.tiles for visual in visuals]),
             "shortened": folded.shortened,
-            "answers": json.dumps(conversation.answers) if conversation.answers else "",
+            "answers": json.dumps(conversation.answers) if conversation.answers and is_whole else "",
         }
 
     def example_or_error(self, conversation: Conversation) -> Example | DataError:

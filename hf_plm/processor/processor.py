@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import xxhash
 
-from hf_plm.conversation import conversations_in
+from hf_plm.conversation import OVERFLOWS, TILINGS, conversations_in
 from hf_plm.errors import UsageError, require_at_least, require_choice
+from hf_plm.folders import expanded
 from hf_plm.hub import HUB_OPTIONS
-from hf_plm.media.geometry import TILINGS
 from hf_plm.media.images import cut_tiles, empty_tiles, normalized
 from hf_plm.processor.encoding import Encoder
 from hf_plm.processor.example import EXAMPLE_COLUMNS, Example, stored_visuals
@@ -52,7 +52,7 @@ class PLMProcessor:
             raise UsageError(f"The tokenizer is a {type(self.tokenizer).__name__}. Use PLMTokenizer.from_pretrained.")
         require_at_least(1, **{name: value for name, value in self.settings.items() if isinstance(value, int)})
         require_choice("tiling", self.tiling, TILINGS)
-        require_choice("overflow", self.overflow, ("cut", "shrink"))
+        require_choice("overflow", self.overflow, OVERFLOWS)
         if self.tile_size % self.patch_size or not self.tokens_per_tile:
             raise UsageError(
                 f"tile_size is {self.tile_size}. It must be a multiple of the patch size, {self.patch_size}, and at "
@@ -67,7 +67,7 @@ class PLMProcessor:
     def from_pretrained(cls, source: str | os.PathLike[str], **options: Any) -> Self:
         """Open a PLM checkpoint's processor, in either layout. Options override settings, or go to the Hub client."""
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
-        settings, tokenizer_source = read_settings(os.fspath(source), **hub_options)
+        settings, tokenizer_source = read_settings(expanded(source), **hub_options)
         tokenizer = options.pop("tokenizer", None)
         if tokenizer is None:
             tokenizer = PLMTokenizer.from_pretrained(tokenizer_source, **hub_options)

@@ -23,7 +23,7 @@ def ingredients(data: Any, datasets_yaml: str | None = None) -> list[Ingredient]
     entries = data if isinstance(data, list | tuple) else [data]
     if not entries or not all(isinstance(entry, str | os.PathLike) for entry in entries):
         return [Ingredient(data)]
-    known = _read_catalogue(Path(datasets_yaml).expanduser()) if datasets_yaml else {}
+    known = _read_catalogue(Path(datasets_yaml)) if datasets_yaml else {}
     mix = []
     for entry in map(os.fspath, entries):
         # Meta writes a mix as one string, with commas.

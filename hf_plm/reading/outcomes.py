@@ -11,7 +11,7 @@ from typing import Any
 from hf_plm.conversation import Conversation
 from hf_plm.errors import DataError
 from hf_plm.media.remote import fetch, is_url, needs_opt_in
-from hf_plm.reading.cache import cache_folder
+from hf_plm.reading.cache import downloads_folder
 from hf_plm.reading.mixes import Ingredient
 from hf_plm.reading.rows import RowReader
 from hf_plm.reading.schema import saved_conversation
@@ -56,7 +56,8 @@ def outcomes(parts: list[Part], options: ReadOptions) -> Iterator[Outcome]:
                 yield part, part.name, error
 
     yield from parse_records(records(), reader, options)
-    reader.require_mapped_columns()
+    if unseen := reader.unseen_columns:
+        raise DataError(f"columns maps {unseen}, which no row has", "Check the spelling.", cause="unknown shape")
 
 
 def parse_records(
@@ -71,7 +72,7 @@ def parse_records(
                 return "messages", saved_conversation(value)
             shape, conversation = reader.read(value, origin, str(part.root))
             if options.allow_urls:
-                fetched = tuple(fetch(media, cache_folder() / "downloads") for media in conversation.media)
+                fetched = tuple(fetch(media, downloads_folder()) for media in conversation.media)
                 return shape, conversation._replace(media=fetched)
             for media in conversation.media:
                 if media.data is None and is_url(media.path):

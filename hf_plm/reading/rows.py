@@ -91,14 +91,10 @@ class RowReader:
         answers = shapes.accepted_answers(row) if shape == shapes.QUESTION_ANSWER else ()
         return shape, Conversation(messages, media, _regions(row, messages), answers, origin)
 
-    def require_mapped_columns(self) -> None:
-        """Once all rows are read: a misspelt mapping would have gone unnoticed."""
-        if self._has_read and self._never_seen:
-            raise DataError(
-                f"columns maps {sorted(self._never_seen)}, which no row has",
-                "Check the spelling.",
-                cause="unknown shape",
-            )
+    @property
+    def unseen_columns(self) -> list[str]:
+        """The mapped columns that no row so far has had; a misspelt one would go unnoticed otherwise."""
+        return sorted(self._never_seen) if self._has_read else []
 
     def _note_ignored_media(self, record: Mapping[Any, Any], origin: str) -> None:
         for key, value in record.items():

@@ -43,11 +43,12 @@ def parts_of(source: Source, split: str | None = None, streaming: bool = False) 
     if isinstance(source, str | os.PathLike):
         return _named_parts(os.fspath(source), split, streaming)
     if hasattr(source, "iterrows") and hasattr(source, "to_dict"):  # a pandas table
-        return parts_of(source.to_dict("records"))
+        return parts_of(source.to_dict("records"), split)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise DataError(f"the data is a {type(source).__name__}", "Give a path, a Dataset or a list of rows.")
     if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
         return [part for item in source for part in parts_of(item, split, streaming)]
+    require_no_split(split, "the data")
     return [Part("the data", Path.cwd(), uuid4().hex, partial(_memory_records, source, "the data"))]
 
 

@@ -107,9 +107,10 @@ def _read(run: RunContext) -> tuple[LabelledImages, LabelledImages | None]:
     training = labelled_images(splits, config.split, config.columns, name)
     if config.eval_data is not None:
         splits, name = opened("eval_data")
-    usual = next(
-        (one for one in HELD_OUT_SPLITS if isinstance(splits, dict) and one in splits and one != config.split), None
-    )
+    names = set(splits) if isinstance(splits, dict) else set()
+    if config.eval_data is None:  # A dataset's only split is trained on, whatever its name.
+        names = names - {config.split} if len(names) > 1 else set()
+    usual = next((one for one in HELD_OUT_SPLITS if one in names), None)
     if config.eval_share or (config.eval_data is None and not (config.eval_split or usual)):
         return training, None
     if config.eval_data is None and not isinstance(splits, dict):

@@ -27,8 +27,10 @@ class RunContext:
     config: TrainConfig
     place: Placement
     folder: Path | None
-    is_sharded: bool
     stack: ExitStack  # closed when the run ends
+    is_sharded: bool
+    is_resumed: bool
+    returns_model: bool  # The caller gave the model, and will use it afterwards.
 
     @property
     def is_first_rank(self) -> bool:

@@ -11,7 +11,7 @@ from hf_plm.models.adapters import has_adapter
 from hf_plm.models.attention import packed_attention_in
 from hf_plm.models.digest import weights_digest
 from hf_plm.models.generate import answer_batch, last_prompts
-from hf_plm.models.pairing import check_pair
+from hf_plm.models.pairing import check_pair, set_stops
 from hf_plm.processor import PLMProcessor
 from hf_plm.recipes.context import RunContext
 from hf_plm.recipes.conversation_data import collate_for, run_data, sampler_for, sources_of, trial_data
@@ -42,6 +42,7 @@ def build(run: RunContext, model: Any, processor: PLMProcessor | None) -> Job:
     else:
         processor = replace(processor, **config.processor_settings())
         check_pair(model, processor)
+        set_stops(model, processor)
     data = run_data(run, processor, *sources) if sources else trial_data(run, processor)
 
     stored_at = config.model if model is None and not config.vision_model else None

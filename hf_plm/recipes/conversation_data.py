@@ -27,7 +27,7 @@ from hf_plm.recipes.context import RunContext, batch_limits
 from hf_plm.recipes.opening import data_sources, open_examples, read_options
 from hf_plm.recipes.trial import worst_case_examples
 
-_CONTENT = ("input_ids", "labels", "pixel_values")
+_CONTENT = ("input_ids", "labels", "pixel_values.media", "pixel_values.data")
 
 
 _MakeFeed = Callable[[Collate], Feed]
@@ -99,7 +99,7 @@ def run_data(
             sources, held_out = map(list, zip(*map(split_rows, sources, masks), strict=True))
         make_feed, identity = _stored(run, sources, [one.weight or 0 for one in mix], processor)
     rows = run.limited(concatenate_datasets(held_out)) if held_out else None
-    return RunData(make_feed, rows, {"the data": identity, "the held-out data": columns_digest(rows, *_CONTENT)})
+    return RunData(make_feed, rows, identity | {"the held-out data": columns_digest(rows, *_CONTENT)})
 
 
 def _stored(
@@ -116,7 +116,7 @@ def _stored(
 
     every_row = sampler()  # Made in any case, as it refuses a row that is over the budget.
     make_feed = partial(run.training_feed, examples, mixed_steps if all(weights) else every_row.steps)
-    return make_feed, [columns_digest(examples, *_CONTENT), *weights]
+    return make_feed, {"the data": columns_digest(examples, *_CONTENT), "the mixture": weights}
 
 
 def _streamed(run: RunContext, mix: list[Ingredient], processor: PLMProcessor) -> tuple[_MakeFeed, Any]:
@@ -129,4 +129,8 @@ def _streamed(run: RunContext, mix: list[Ingredient], processor: PLMProcessor) -
     sources, sampler = EndlessSources(mix, read_options(config), config.seed), partial(sampler_for, config, processor)
     steps = config.required("training_steps")
     make_feed = partial(StreamFeed, sources, processor, sampler, place, config.stream_buffer, steps)
-    return make_feed, {"files": sources.description, "ranks": place.ranks, "num_workers": place.workers}
+    return make_feed, {
+        "the data": sources.description,
+        "the number of ranks": place.ranks,
+        "num_workers": place.workers,
+    }

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hf_plm.folders import open_up_weights
+from hf_plm.models.adapters import save_base
 from hf_plm.processor import PLMProcessor
 from hf_plm.recipes.context import RunContext
 from hf_plm.runs import BASE
@@ -24,12 +24,9 @@ def with_lora(run: RunContext, model: Any, processor: PLMProcessor, base: str | 
     if base and not (Path(base) / "adapter_config.json").exists():
         base = str(Path(base).resolve()) if Path(base).exists() else base
     elif run.folder:
-        # An adapter names its base, and this one exists nowhere else.
         base = f"../{BASE}"
-        if run.is_first_rank and not (config.resume and (run.folder / BASE / "config.json").exists()):
-            model.save_pretrained(run.folder / BASE)
-            processor.save_pretrained(run.folder / BASE)
-            open_up_weights(run.folder / BASE)
+        if run.is_first_rank and not (run.is_resumed and (run.folder / BASE).exists()):
+            save_base(model, processor, run.folder / BASE)
     lora = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
@@ -39,4 +36,6 @@ def with_lora(run: RunContext, model: Any, processor: PLMProcessor, base: str | 
     torch.manual_seed(config.seed)
     adapted = get_peft_model(model, lora)
     adapted.peft_config["default"].base_model_name_or_path = base
+    if run.returns_model:
+        run.stack.callback(lambda: adapted.float().merge_and_unload())
     return adapted

@@ -8,7 +8,7 @@ import torch
 from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.models.meta_params import config_from_params
-from hf_plm.models.pairing import check_pair
+from hf_plm.models.pairing import set_stops
 from hf_plm.processor import PLMProcessor
 from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.tokenizer.vocabulary import LLAMA3_PATTERN, Vocabulary, spell, write_tokenizer_model
@@ -66,5 +66,5 @@ def tiny_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = PerceptionLMForConditionalGeneration(config)
-    check_pair(model, processor)
+    set_stops(model, processor)
     return model, processor

@@ -43,7 +43,6 @@ PLM_SFT = ConversationFormat(
 )
 WARMUP = ConversationFormat(turn_gap="\n", captions_only=True)
 CHATML = ConversationFormat(header_start="<|im_start|>", header_gap="\n", turn_end="<|im_end|>", turn_gap="\n")
-FORMAT_NAMES = ("plm_sft", "warmup", "chatml")
 
 _TEMPLATE = """\
 {#- Written by hf_plm. A message's content is a string, or a list of text, image and video parts. -#}

@@ -9,6 +9,7 @@ import xxhash
 from tokenizers import AddedToken
 
 from hf_plm.errors import UsageError
+from hf_plm.folders import expanded
 from hf_plm.tokenizer.calling import CallableTokenizer
 from hf_plm.tokenizer.encoder import TextEncoder
 from hf_plm.tokenizer.tokenizer_json import TokenizerFile, read_tokenizer_json, write_tokenizer_json
@@ -94,12 +95,12 @@ class Llama3Tokenizer(CallableTokenizer):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, *args: Any, **kwargs: Any) -> Self:
         """Open a `tokenizer.model` or `tokenizer.json`, or a folder or Hub repository that holds one."""
-        path = Path(pretrained_model_name_or_path)
+        path = Path(source := expanded(pretrained_model_name_or_path))
         if path.name == "tokenizer.json" and path.is_file():
-            pretrained_model_name_or_path = path.parent  # Its settings lie beside it.
+            source = str(path.parent)  # Its settings lie beside it.
         elif path.suffix in (".model", ".json") and not path.exists():
             raise UsageError(f"The tokenizer file {path} does not exist. Check the path.")
-        return super().from_pretrained(os.fspath(pretrained_model_name_or_path), *args, **kwargs)
+        return super().from_pretrained(source, *args, **kwargs)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
         stem = Path(save_directory, f"{filename_prefix}-tokenizer" if filename_prefix else "tokenizer")

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 
 from jinja2 import TemplateError
 
-from hf_plm.conversation import IGNORE_INDEX, LOSS_FLAGS, Message, standard_role
+from hf_plm.conversation import FORMAT_NAMES, IGNORE_INDEX, LOSS_FLAGS, Message, standard_role
 from hf_plm.errors import DataError, UsageError, quoted, require_at_least, require_choice
-from hf_plm.tokenizer.formats import CHATML, FORMAT_NAMES, PLM_SFT, WARMUP, ConversationFormat, chat_template
+from hf_plm.tokenizer.formats import CHATML, PLM_SFT, WARMUP, ConversationFormat, chat_template
 from hf_plm.tokenizer.layout import Folded, Layout
 from hf_plm.tokenizer.llama3 import Llama3Tokenizer, PathLike
 from hf_plm.tokenizer.turns import arrange

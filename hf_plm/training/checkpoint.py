@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from safetensors import SafetensorError
 from torch import nn
 
+from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError, differences
 from hf_plm.folders import new_folder
 from hf_plm.records import read_record, write_record
@@ -28,7 +29,8 @@ FORMAT_VERSION = 1
 class Progress:
     """With the weights and the optimizer, all that a run needs to go on: randomness follows from seed and step."""
 
-    identity: dict[str, Any]
+    settings: dict[str, Any]  # those that decide the result
+    inputs: dict[str, Any]  # what the data, the processor and the starting weights are recognised by
     step: int = 0  # steps done
     best_step: int | None = None
     best_loss: float | None = None
@@ -41,10 +43,17 @@ class Progress:
     def read(folder: Path) -> "Progress":
         return Progress(**read_record(folder / RECORD, FORMAT_VERSION))
 
-    def require_same(self, identity: dict[str, Any], folder: Path) -> None:
-        now = json.loads(json.dumps(identity))
-        if changed := differences({name: value for name, value in self.identity.items() if name in now}, now):
-            raise UsageError(f"{folder} cannot be resumed, because {changed}. Put that back, or start a new run.")
+    def require_same_settings(self, settings: dict[str, Any], folder: Path) -> None:
+        # A setting that is newer than the checkpoint was at its default.
+        _require_same(TrainConfig().deciding_settings() | self.settings, settings, folder)
+
+    def require_same_inputs(self, inputs: dict[str, Any], folder: Path) -> None:
+        _require_same(self.inputs, inputs, folder)
+
+
+def _require_same(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+    if changed := differences(before, json.loads(json.dumps(now))):
+        raise UsageError(f"{folder} cannot be resumed, because {changed}. Put that back, or start a new run.")
 
 
 def remove(folder: Path) -> None:

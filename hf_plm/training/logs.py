@@ -11,7 +11,7 @@ from accelerate import Accelerator
 
 from hf_plm.data.rejects import reject_line, rejects_in
 from hf_plm.errors import DataError, quoted
-from hf_plm.runs import METRICS, REJECTS, read_metrics
+from hf_plm.runs import METRICS, REJECTS, latest_values, read_metrics
 from hf_plm.terminal import inert
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class RunLog:
             partial = self._folder / f".{METRICS}"
             partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
             partial.replace(self._folder / METRICS)
-            self.latest = {name: value for record in kept for name, value in record.items()}
+            self.latest = latest_values(kept)
             if (self._folder / REJECTS).exists():
                 self._rejected = {error.origin for error in rejects_in(self._folder / REJECTS)}
 

@@ -72,8 +72,9 @@ def finish(
     if has_adapter(job.model):
         save_model(job, weights, folder / ADAPTER)
         with no_progress_bars():
-            job = replace(job, model=load_model(folder / ADAPTER))
-        weights = job.model.state_dict()
+            plain = load_model(folder / ADAPTER)
+        plain.generation_config = job.model.get_base_model().generation_config
+        job, weights = replace(job, model=plain), plain.state_dict()
     save_model(job, weights, folder)
     write_card(folder, config, progress.step, metrics)
     progress.write(folder)

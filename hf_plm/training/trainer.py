@@ -17,7 +17,7 @@ from hf_plm.batching.samplers import TokenBudgetSampler, example_columns
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import UsageError
 from hf_plm.models.attention import packed_attention_in
-from hf_plm.models.pairing import check_pair
+from hf_plm.models.pairing import check_pair, set_stops
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
 from hf_plm.training.memory import recompute_in_timm_towers
@@ -68,6 +68,7 @@ class PLMTrainer(Trainer):
                 "or use Trainer with PLMCollator."
             )
         check_pair(plain_model(self.model), processor)
+        set_stops(plain_model(self.model), processor)
         freeze_unused(self.model)
         if self.args.activation_checkpointing:
             recompute_in_timm_towers(self.model)
@@ -106,7 +107,8 @@ class PLMTrainer(Trainer):
     def _loader(self, examples: Any) -> Any:
         # Not passed through accelerate, which would deal the batches among ranks a second time.
         args = self.args
-        place = {"num_replicas": args.world_size, "rank": args.process_index, "seed": args.data_seed or args.seed}
+        seed = args.seed if args.data_seed is None else args.data_seed
+        place = {"num_replicas": args.world_size, "rank": args.process_index, "seed": seed}
         sampler = TokenBudgetSampler(**example_columns(examples, self._share_prefix), **self._budget, **place)
         always_tiles = self.is_fsdp_enabled or needs_tiles_always(self.model, args.world_size)
         return _Loader(

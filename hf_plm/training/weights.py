@@ -11,7 +11,7 @@ from torch import nn
 from transformers.utils import logging
 
 from hf_plm.folders import open_up_weights
-from hf_plm.models.adapters import has_adapter, save_adapter
+from hf_plm.models.adapters import has_adapter, load_adapter, save_adapter
 from hf_plm.models.strict import load_whole
 from hf_plm.training.job import Job
 
@@ -62,8 +62,6 @@ def no_progress_bars() -> Iterator[None]:
 
 def load_weights(model: Any, folder: Path) -> None:
     if has_adapter(model):
-        from peft import load_peft_weights, set_peft_model_state_dict
-
-        set_peft_model_state_dict(model, load_peft_weights(str(folder), device="cpu"))
+        load_adapter(model, str(folder))
     else:
         model.load_state_dict(load_whole(type(model), str(folder), dtype=torch.float32).state_dict())
