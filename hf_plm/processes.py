@@ -16,6 +16,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def is_rank() -> bool:
+    """Whether a launcher started this process, as one of several."""
+    return "RANK" in os.environ
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 

@@ -9,14 +9,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, assert_same_weights, read_jsonl, turns, write_jsonl
 
-from hf_plm import (
-    PLMCollator,
-    PLMProcessor,
-    PLMTokenizer,
-    TokenBudgetSampler,
-    load_model,
-    prepare_dataset,
-)
+from hf_plm import PLMCollator, PLMProcessor, PLMTokenizer, TokenBudgetSampler, load_model, prepare_dataset
 from hf_plm.batching.feeds import Placement
 from hf_plm.batching.mixtures import mixed_rows
 from hf_plm.data.splitting import held_out_rows

@@ -13,7 +13,7 @@ from hf_plm import config
 from hf_plm.cli.arguments import Command, parse_settings
 from hf_plm.cli.preflight import preflight
 from hf_plm.errors import RanksFailed, UsageError, quoted, suggestion
-from hf_plm.processes import end_with_launcher, is_first_rank, no_garbage_collection
+from hf_plm.processes import end_with_launcher, is_first_rank, is_rank, no_garbage_collection
 from hf_plm.terminal import inert
 from hf_plm.version import __version__
 
@@ -46,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         settings = parse_settings(f"hf-plm {name}", COMMANDS[name], rest)
         _set_up_logging()
-        preflight(settings)
+        if not is_rank():  # Ranks check together, later, so that a fault on one machine stops them all.
+            preflight(settings)
         return _imported(f"hf_plm.commands.{name}").run(settings)
     except RanksFailed as error:
         if error.status < 0:

@@ -6,14 +6,7 @@ Callers from Python meet the same checks where the data, model or folder is open
 from pathlib import Path
 from typing import Any
 
-from hf_plm.config import (
-    CheckConfig,
-    ConvertConfig,
-    DataConfig,
-    GenerateConfig,
-    PrepareConfig,
-    TrainConfig,
-)
+from hf_plm.config import CheckConfig, ConvertConfig, DataConfig, GenerateConfig, PrepareConfig, TrainConfig
 from hf_plm.errors import UsageError
 from hf_plm.folders import require_unused
 from hf_plm.hub import find_file

@@ -17,15 +17,7 @@ from datasets import Dataset, Features, List, Value
 from hf_plm.conversation import conversations_in
 from hf_plm.data.columns import column
 from hf_plm.data.read import Rows, read_rows
-from hf_plm.data.rejects import (
-    Prepared,
-    Summary,
-    announce,
-    nothing_usable,
-    reject_line,
-    skips,
-    without_errors,
-)
+from hf_plm.data.rejects import Prepared, Summary, announce, nothing_usable, reject_line, skips, without_errors
 from hf_plm.data.stored import load_prepared
 from hf_plm.errors import DataError
 from hf_plm.media.files import spellings

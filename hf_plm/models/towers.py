@@ -3,11 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import (
-    AutoModel,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from hf_plm.errors import UsageError
 from hf_plm.hub import read_json

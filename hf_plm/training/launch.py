@@ -16,14 +16,14 @@ import torch
 
 from hf_plm.config import BatchConfig
 from hf_plm.errors import RanksFailed, UsageError
-from hf_plm.processes import LAUNCHER_VARIABLE, handling_signals, is_first_rank, usable_cores
+from hf_plm.processes import LAUNCHER_VARIABLE, handling_signals, is_first_rank, is_rank, usable_cores
 
 _RESULT_VARIABLE = "HF_PLM_RESULT"
 _SECONDS_TO_FOLLOW = 20  # for the others to end by themselves, once one rank has failed
 
 
 def should_launch(config: BatchConfig) -> bool:
-    return config.replication_factor > 1 and "RANK" not in os.environ
+    return config.replication_factor > 1 and not is_rank()
 
 
 def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Any:
@@ -37,7 +37,7 @@ def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Any
         raise UsageError("replication_factor starts new processes, so the model and the data must be given as paths.")
     if 0 < torch.cuda.device_count() < ranks:
         raise UsageError(f"replication_factor is {ranks}, but there are {torch.cuda.device_count()} GPUs. Lower it.")
-    command = [sys.executable, "-m", "hf_plm", subcommand, "--config", json.dumps(settings)]
+    command = [sys.executable, "-m", "hf_plm", subcommand, "--config", json.dumps(settings, ensure_ascii=False)]
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result")
         # In a session of its own, a rank gets Ctrl-C once, from here.

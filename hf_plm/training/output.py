@@ -14,15 +14,7 @@ from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
 from hf_plm.models.adapters import has_adapter
 from hf_plm.models.load import load_model
-from hf_plm.runs import (
-    ADAPTER,
-    CONFIG,
-    METRICS,
-    RECORD,
-    REJECTS,
-    WEIGHTS,
-    require_free,
-)
+from hf_plm.runs import ADAPTER, CONFIG, METRICS, RECORD, REJECTS, WEIGHTS, require_free
 from hf_plm.training.card import write_card
 from hf_plm.training.checkpoint import Progress, remove
 from hf_plm.training.job import Job
