@@ -90,12 +90,12 @@ def test_killed_while_saving_in_the_second_epoch(config, with_dropout, tmp_path,
 def test_a_signal_to_the_whole_group_saves_then_exits(config, with_dropout, tmp_path, number):
     options = {"model": with_dropout, "micro_batch_size": 1, "training_steps": 60, "num_workers": 1}
     cut = start(config("cut", **options))
-    train(config("whole", **options))
     wait_for(cut, lambda: (tmp_path / "cut/metrics.jsonl").exists() and (tmp_path / "cut/metrics.jsonl").stat().st_size)
     os.killpg(cut.pid, number)
     output = finish(cut, 128 + number)
     assert "Add --resume to go on" in output
     assert "Traceback" not in output
+    train(config("whole", **options))
     train(config("cut", **options, resume=True))
     assert_same_run(tmp_path)
 
