@@ -16,7 +16,7 @@ from hf_plm.errors import UsageError
 from hf_plm.recipes.context import RunContext
 from hf_plm.runs import ADAPTER, RECORD, checkpoints, latest_values, read_metrics
 from hf_plm.training import output
-from hf_plm.training.checkpoint import Progress
+from hf_plm.training.checkpoint import Progress, StateKey
 from hf_plm.training.job import TrainResult
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
@@ -63,7 +63,7 @@ def _train(
     accelerator: Accelerator, config: TrainConfig, folder: Path | None, model: Any, processor: Any, stack: ExitStack
 ) -> TrainResult:
     place = placement(accelerator, config, config.gradient_accumulation, config.seed)
-    settings = config.deciding_settings() | {"ranks × gradient_accumulation": place.slots}
+    settings = config.deciding_settings() | {StateKey.MICROBATCHES_PER_STEP: place.slots}
     checkpoint = _latest(folder) if folder and config.resume else None
     progress = Progress.read(checkpoint) if checkpoint else Progress(settings, {})
     if checkpoint:
@@ -76,7 +76,7 @@ def _train(
     context = RunContext(config, place, folder, stack, accelerator.is_fsdp2, bool(checkpoint), returns_model)
     torch.manual_seed(config.seed)
     job = first_rank_first(accelerator, lambda: recipe.build(context, model, processor))
-    inputs = {"the model": job.starting_weights, **job.identity}
+    inputs = {StateKey.MODEL: job.starting_weights, **job.identity}
     if checkpoint:
         progress.require_same_inputs(inputs, checkpoint)
         if checkpoint == folder:

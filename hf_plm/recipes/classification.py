@@ -26,6 +26,7 @@ from hf_plm.models.strict import load_whole
 from hf_plm.models.towers import resize_positions, tower_pixels
 from hf_plm.recipes.context import RunContext
 from hf_plm.recipes.trial import random_pictures
+from hf_plm.training.checkpoint import StateKey
 from hf_plm.training.job import Job
 from hf_plm.training.loss import Sums
 
@@ -75,10 +76,10 @@ def build(run: RunContext, model: Any, image_processor: Any) -> Job:
         run.held_out_feed(held_out, plain, planner),
         weights_digest(model),
         {
-            "the classes": training.classes,
-            "the first pictures": columns_digest(rows.take(min(len(rows), _PICTURES_IN_DIGEST)), "image"),
-            "the data": columns_digest(rows, "label", "row"),
-            "the held-out data": columns_digest(held_out, "label", "row"),
+            StateKey.CLASSES: training.classes,
+            StateKey.FIRST_PICTURES: columns_digest(rows.take(min(len(rows), _PICTURES_IN_DIGEST)), "image"),
+            StateKey.DATA: columns_digest(rows, "label", "row"),
+            StateKey.EVAL_DATA: columns_digest(held_out, "label", "row"),
         },
     )
 

@@ -17,6 +17,7 @@ from hf_plm.recipes.context import RunContext
 from hf_plm.recipes.conversation_data import collate_for, run_data, sampler_for, sources_of, trial_data
 from hf_plm.recipes.lora import with_lora
 from hf_plm.recipes.opening import open_model, open_processor
+from hf_plm.training.checkpoint import StateKey
 from hf_plm.training.job import Job
 from hf_plm.training.loss import Sums
 from hf_plm.training.plm import (
@@ -60,7 +61,8 @@ def build(run: RunContext, model: Any, processor: PLMProcessor | None) -> Job:
         data.feed_through(collate),
         run.held_out_feed(data.held_out, collate, partial(sampler_for, config, processor)),
         starting_weights,
-        {f"the processor's {name}": value for name, value in processor.encoding_settings.items()} | data.identity,
+        {StateKey.PROCESSOR_PREFIX + name: value for name, value in processor.encoding_settings.items()}
+        | data.identity,
         rate_of=lambda name: getattr(config, f"{part_of(name)}_learning_rate", None),
         sample_answers=partial(_sample_answers, model, processor, data.held_out, config.sample_answers),
     )

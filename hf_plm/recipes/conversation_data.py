@@ -26,6 +26,7 @@ from hf_plm.reading.mixes import Ingredient, ingredients
 from hf_plm.recipes.context import RunContext, batch_limits
 from hf_plm.recipes.opening import data_sources, open_examples, read_options
 from hf_plm.recipes.trial import worst_case_examples
+from hf_plm.training.checkpoint import StateKey
 
 _CONTENT = ("input_ids", "labels", "pixel_values.media", "pixel_values.data")
 
@@ -99,7 +100,7 @@ def run_data(
             sources, held_out = map(list, zip(*map(split_rows, sources, masks), strict=True))
         make_feed, identity = _stored(run, sources, [one.weight or 0 for one in mix], processor)
     rows = run.limited(concatenate_datasets(held_out)) if held_out else None
-    return RunData(make_feed, rows, identity | {"the held-out data": columns_digest(rows, *_CONTENT)})
+    return RunData(make_feed, rows, identity | {StateKey.EVAL_DATA: columns_digest(rows, *_CONTENT)})
 
 
 def _stored(
@@ -116,7 +117,7 @@ def _stored(
 
     every_row = sampler()  # Made in any case, as it refuses a row that is over the budget.
     make_feed = partial(run.training_feed, examples, mixed_steps if all(weights) else every_row.steps)
-    return make_feed, {"the data": columns_digest(examples, *_CONTENT), "the mixture": weights}
+    return make_feed, {StateKey.DATA: columns_digest(examples, *_CONTENT), StateKey.MIXTURE: weights}
 
 
 def _streamed(run: RunContext, mix: list[Ingredient], processor: PLMProcessor) -> tuple[_MakeFeed, Any]:
@@ -130,7 +131,7 @@ def _streamed(run: RunContext, mix: list[Ingredient], processor: PLMProcessor) -
     steps = config.required("training_steps")
     make_feed = partial(StreamFeed, sources, processor, sampler, place, config.stream_buffer, steps)
     return make_feed, {
-        "the data": sources.description,
-        "the number of ranks": place.ranks,
-        "num_workers": place.workers,
+        StateKey.DATA: sources.description,
+        StateKey.WORLD_SIZE: place.ranks,
+        StateKey.NUM_WORKERS: place.workers,
     }

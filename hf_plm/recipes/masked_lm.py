@@ -22,6 +22,7 @@ from hf_plm.models.digest import weights_digest
 from hf_plm.models.masked import load_masked_model
 from hf_plm.recipes.context import RunContext, batch_limits
 from hf_plm.recipes.trial import random_sequences
+from hf_plm.training.checkpoint import StateKey
 from hf_plm.training.job import Job
 from hf_plm.training.loss import Sums, logits_loss
 
@@ -58,7 +59,10 @@ def build(run: RunContext, model: Any, tokenizer: Any) -> Job:
         run.training_feed(training, planner(training, run.place.slots, config.seed).steps, collate),
         run.held_out_feed(held_out, collate, planner),
         weights_digest(model),
-        {"the data": columns_digest(training, "input_ids"), "the held-out data": columns_digest(held_out, "input_ids")},
+        {
+            StateKey.DATA: columns_digest(training, "input_ids"),
+            StateKey.EVAL_DATA: columns_digest(held_out, "input_ids"),
+        },
     )
 
 

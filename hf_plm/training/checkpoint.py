@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,21 @@ from hf_plm.training.ranks import together
 from hf_plm.training.weights import gather_weights, save_model
 
 FORMAT_VERSION = 1
+
+
+class StateKey(StrEnum):
+    """Keys in `training_state.json`. They also read as phrases in messages, but they are stored: never reword one."""
+
+    MODEL = "the model"
+    DATA = "the data"
+    EVAL_DATA = "the held-out data"
+    MIXTURE = "the mixture"
+    CLASSES = "the classes"
+    FIRST_PICTURES = "the first pictures"
+    PROCESSOR_PREFIX = "the processor's "
+    WORLD_SIZE = "the number of ranks"
+    NUM_WORKERS = "num_workers"
+    MICROBATCHES_PER_STEP = "ranks × gradient_accumulation"
 
 
 @dataclass
