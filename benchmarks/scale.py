@@ -19,17 +19,17 @@ from material import llama3_tokenizer, photograph, prose
 from measuring import median_seconds, peak_gib, print_setup, require_agreement
 
 from hf_plm import PLMProcessor, SequenceLengthSampler, read_conversations
-from hf_plm.batching.feeds import Placement
-from hf_plm.batching.streams import StreamFeed
+from hf_plm.batching.loader import Placement
+from hf_plm.batching.stream import StreamFeed
 from hf_plm.config import BatchConfig
 from hf_plm.conversation import Media
+from hf_plm.data.infinite import EndlessSources
+from hf_plm.data.mixes import Ingredient
+from hf_plm.data.outcomes import ReadOptions
 from hf_plm.media import frame_indices
 from hf_plm.media.video import open_video
 from hf_plm.models.convert import convert
-from hf_plm.reading.endless import EndlessSources
-from hf_plm.reading.mixes import Ingredient
-from hf_plm.reading.outcomes import ReadOptions
-from hf_plm.recipes.conversation_data import collate_for, sampler_for
+from hf_plm.tasks.sft.data import collate_for, sampler_for
 from hf_plm.testing import tiny_model
 
 FPS, KEYFRAME_EVERY = 25, 50

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hf_plm.errors import UsageError, require_at_least, require_choice
-from hf_plm.folders import expanded
+from hf_plm.storage import expanded
 
 
 def flag(name: str) -> str:

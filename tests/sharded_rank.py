@@ -8,7 +8,7 @@ import yaml
 from accelerate import DistributedType, PartialState
 
 from hf_plm import TrainConfig, train
-from hf_plm.training.ranks import fsdp_plugin, start_accelerator
+from hf_plm.training.distributed import fsdp_plugin, start_accelerator
 
 
 def sharding_accelerator(precision, fsdp, **options):

@@ -8,7 +8,7 @@ import torch
 from helpers import read_jsonl, turns, write_jsonl
 
 from hf_plm import DataError, PLMCollator, PLMProcessor, TrainConfig, generate, load_model, train
-from hf_plm.scoring import scores
+from hf_plm.generation.scores import scores
 
 QUESTIONS = [
     "Two and two?",

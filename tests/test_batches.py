@@ -14,8 +14,8 @@ from transformers import AutoProcessor, MistralConfig, MistralModel
 from hf_plm import PLMCollator, load_model, prepare_dataset
 from hf_plm.conversation import Conversation, Media, Message
 from hf_plm.models.attention import packed_attention_in
-from hf_plm.processor.encoding import Encoder
-from hf_plm.recipes.conversation import conversation_loss
+from hf_plm.processor.encoder import Encoder
+from hf_plm.tasks.sft import conversation_loss
 from hf_plm.testing import get_random_microbatch
 from hf_plm.testing.microbatches import masked_token_loss
 from hf_plm.training import loss as loss_module

@@ -15,7 +15,7 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from hf_plm import DataError, TrainConfig, compose_model, train
-from hf_plm.recipes.classification import _loss
+from hf_plm.tasks.classification import _loss
 from hf_plm.testing import extract_global_steps_from_log, extract_step_metrics
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

@@ -18,8 +18,8 @@ from datasets import Dataset, DatasetDict
 from helpers import turns, write_jsonl, write_video
 
 from hf_plm import DataError, PLMCollator, prepare_dataset, read_conversations
-from hf_plm.reading import json_rows
-from hf_plm.reading.cache import downloads_folder
+from hf_plm.data import json_rows
+from hf_plm.data.cache import downloads_folder
 
 PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -10,9 +10,9 @@ import pytest
 from helpers import ROOT, assert_same_weights, read_jsonl, turns, write_jsonl
 
 from hf_plm import PLMCollator, PLMProcessor, PLMTokenizer, TokenBudgetSampler, load_model, prepare_dataset
-from hf_plm.batching.feeds import Placement
+from hf_plm.batching.loader import Placement
 from hf_plm.batching.mixtures import mixed_rows
-from hf_plm.data.splitting import held_out_rows
+from hf_plm.data.split import held_out_rows
 
 FORMAT_1 = ROOT / "tests" / "format_1"
 

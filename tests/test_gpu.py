@@ -11,7 +11,7 @@ from helpers import assert_same_weights, command, gradients, read_jsonl
 from hf_plm import PLMCollator, train
 from hf_plm.decoding import batch_to_device, batch_to_sample, sample_to_batch
 from hf_plm.models.attention import _kernel_works, packed_attention_in
-from hf_plm.recipes.conversation import conversation_loss
+from hf_plm.tasks.sft import conversation_loss
 from hf_plm.testing import get_random_microbatch
 from hf_plm.testing.microbatches import masked_token_loss
 

@@ -24,8 +24,8 @@ from hf_plm import (
     train,
 )
 from hf_plm.conversation import Conversation, Media, Message
-from hf_plm.data.splitting import held_out_rows, media_groups
-from hf_plm.processor.encoding import Encoder
+from hf_plm.data.split import held_out_rows, media_groups
+from hf_plm.processor.encoder import Encoder
 
 
 def picture_row(name="a.png", *texts):

@@ -12,9 +12,9 @@ from PIL import Image
 
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
-from hf_plm.processor.encoding import Encoder
-from hf_plm.reading.json_rows import parse_json
-from hf_plm.reading.rows import COLUMNS, RowReader
+from hf_plm.data.json_rows import parse_json
+from hf_plm.data.parse import COLUMNS, RowReader
+from hf_plm.processor.encoder import Encoder
 
 CLEAN = {"image": "coffee.jpg", "conversations": turns("<image>\nWhat?", "A mug.")}
 ANSWER = {"role": "assistant", "content": "A mug."}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hf_plm.batching.microbatch import Microbatch
+from hf_plm.batching.batch import Microbatch
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import DataError
 from hf_plm.models.attention import Packing

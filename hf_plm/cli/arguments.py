@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jsonargparse
 
 from hf_plm.errors import UsageError, quoted, suggestion
-from hf_plm.runs import CONFIG
+from hf_plm.run_folder import CONFIG
 from hf_plm.settings import Settings, flag
 from hf_plm.yaml_files import parse_yaml
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hf_plm.config import CheckConfig, ConvertConfig, DataConfig, GenerateConfig, PrepareConfig, TrainConfig
+from hf_plm.data.mixes import ingredients
 from hf_plm.errors import UsageError
-from hf_plm.folders import require_unused
 from hf_plm.hub import find_file
-from hf_plm.reading.mixes import ingredients
-from hf_plm.runs import require_finished, require_free
+from hf_plm.run_folder import require_finished, require_free
 from hf_plm.settings import Settings
+from hf_plm.storage import require_unused
 
 
 def preflight(settings: Settings) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from hf_plm.config import CheckConfig
 from hf_plm.errors import DataError
-from hf_plm.recipes.opening import data_sources, processor_for_reports, rows_for_reports
 from hf_plm.reports.check import by_cause, check
 from hf_plm.reports.console import print_check
+from hf_plm.tasks.loading import data_sources, processor_for_reports, rows_for_reports
 
 
 def run(config: CheckConfig) -> int:

@@ -18,7 +18,7 @@ from hf_plm.commands.evaluate import evaluate
 from hf_plm.commands.train import train
 from hf_plm.config import DemoConfig, EvaluateConfig, TrainConfig
 from hf_plm.errors import UsageError
-from hf_plm.folders import require_unused
+from hf_plm.storage import require_unused
 from hf_plm.terminal import inert
 
 CLASSES = ("T-shirt", "Trousers", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")

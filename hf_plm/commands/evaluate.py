@@ -15,26 +15,26 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from datasets import Dataset, concatenate_datasets
 
-from hf_plm.batching.feeds import Batches, Placement, loaded
+from hf_plm.batching.loader import Batches, Placement, loaded
 from hf_plm.config import EvaluateConfig
 from hf_plm.data.columns import column
 from hf_plm.data.rejects import skips, write_rejects
 from hf_plm.errors import DataError, UsageError
+from hf_plm.generation.prompts import Prompt, answer_batch, last_prompts
+from hf_plm.generation.scores import scores
 from hf_plm.models.attention import packed_attention_in
-from hf_plm.models.generate import Prompt, answer_batch, last_prompts
 from hf_plm.processes import is_first_rank
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
-from hf_plm.recipes.context import evaluation_feed
-from hf_plm.recipes.conversation import conversation_loss
-from hf_plm.recipes.conversation_data import collate_for, sampler_for
-from hf_plm.recipes.opening import data_sources, open_examples, open_model, open_processor
-from hf_plm.scoring import scores
-from hf_plm.training import stepping
-from hf_plm.training.job import Objective
+from hf_plm.tasks.base import evaluation_feed
+from hf_plm.tasks.loading import data_sources, open_examples, open_model, open_processor
+from hf_plm.tasks.sft import conversation_loss
+from hf_plm.tasks.sft.data import collate_for, sampler_for
+from hf_plm.training import step as stepping
+from hf_plm.training.distributed import first_rank_first, placement, start_accelerator
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.memory import halve_frozen_matrices
-from hf_plm.training.ranks import first_rank_first, placement, start_accelerator
+from hf_plm.training.task import Objective
 
 logger = logging.getLogger(__name__)
 

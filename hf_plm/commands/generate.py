@@ -9,15 +9,15 @@ from transformers import AutoTokenizer, TextStreamer
 
 from hf_plm.config import GenerateConfig
 from hf_plm.conversation import Conversation
+from hf_plm.data.mixes import Ingredient
+from hf_plm.data.outcomes import ReadOptions, outcomes, parts_in
+from hf_plm.data.shapes import with_blank_answer
 from hf_plm.decoding import masked_decode
 from hf_plm.errors import DataError, UsageError, require_at_least
-from hf_plm.models.generate import answer_batch, prompt_batch
+from hf_plm.generation.prompts import answer_batch, prompt_batch
 from hf_plm.models.masked import is_masked_model, load_masked_model
 from hf_plm.processor import PLMProcessor
-from hf_plm.reading.mixes import Ingredient
-from hf_plm.reading.outcomes import ReadOptions, outcomes, parts_in
-from hf_plm.reading.shapes import with_blank_answer
-from hf_plm.recipes.opening import open_model, open_processor
+from hf_plm.tasks.loading import open_model, open_processor
 from hf_plm.terminal import inert
 
 

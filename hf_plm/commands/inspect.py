@@ -12,11 +12,11 @@ from hf_plm.data.columns import column
 from hf_plm.data.prepare import prepare_rows
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.errors import UsageError
-from hf_plm.recipes.opening import data_sources, processor_for_reports, rows_for_reports
 from hf_plm.reports.console import print_rows
 from hf_plm.reports.histogram import histogram
 from hf_plm.reports.page import render_page
 from hf_plm.reports.rows import view_row
+from hf_plm.tasks.loading import data_sources, processor_for_reports, rows_for_reports
 
 logger = logging.getLogger(__name__)
 

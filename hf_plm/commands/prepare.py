@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from hf_plm.config import PrepareConfig
-from hf_plm.data.stored import save_prepared
+from hf_plm.data.prepared_folder import save_prepared
 from hf_plm.errors import UsageError
-from hf_plm.recipes.opening import data_sources, open_examples, open_processor
+from hf_plm.tasks.loading import data_sources, open_examples, open_processor
 
 
 def run(config: PrepareConfig) -> int:

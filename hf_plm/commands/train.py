@@ -13,15 +13,15 @@ from accelerate.tracking import get_available_trackers
 
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
-from hf_plm.recipes.context import RunContext
-from hf_plm.runs import ADAPTER, RECORD, checkpoints, latest_values, read_metrics
-from hf_plm.training import output
+from hf_plm.run_folder import ADAPTER, RECORD, checkpoints, latest_values, read_metrics
+from hf_plm.tasks.base import RunContext
+from hf_plm.training import export as output
 from hf_plm.training.checkpoint import Progress, StateKey
-from hf_plm.training.job import TrainResult
+from hf_plm.training.distributed import first_rank_first, placement, start_accelerator, together
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
 from hf_plm.training.memory import naming_memory_settings
-from hf_plm.training.ranks import first_rank_first, placement, start_accelerator, together
+from hf_plm.training.task import TrainResult
 from hf_plm.training.weights import load_weights
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def _train(
     if checkpoint:
         progress.require_same_settings(settings, checkpoint)  # These first, because it takes no time.
 
-    recipe = import_module(f"hf_plm.recipes.{config.task.replace('-', '_')}")
+    recipe = import_module(f"hf_plm.tasks.{config.task.replace('conversation', 'sft').replace('-', '_')}")
     returns_model = model is not None and not accelerator.is_fsdp2
     if returns_model:
         stack.enter_context(_borrowed(model))

@@ -15,20 +15,20 @@ import xxhash
 from datasets import Dataset, Features, List, Value
 
 from hf_plm.conversation import conversations_in
+from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column
+from hf_plm.data.mixes import Ingredient
+from hf_plm.data.outcomes import ReadOptions
+from hf_plm.data.prepared_folder import load_prepared
 from hf_plm.data.read import Rows, read_rows
 from hf_plm.data.rejects import Prepared, Summary, announce, nothing_usable, reject_line, skips, without_errors
-from hf_plm.data.stored import load_prepared
+from hf_plm.data.shards import Source
+from hf_plm.data.sources import is_prepared, require_no_split
 from hf_plm.errors import DataError
 from hf_plm.media.files import spellings
 from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoding import Encoder
-from hf_plm.reading.cache import cache_folder, cache_key
-from hf_plm.reading.locations import is_prepared, require_no_split
-from hf_plm.reading.mixes import Ingredient
-from hf_plm.reading.outcomes import ReadOptions
-from hf_plm.reading.sources import Source
+from hf_plm.processor.encoder import Encoder
 
 EXAMPLE_FEATURES = Features(
     input_ids=List(Value("int32")),

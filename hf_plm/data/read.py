@@ -15,17 +15,17 @@ from datasets import Dataset
 from filelock import FileLock
 
 from hf_plm.conversation import Conversation
+from hf_plm.data.cache import cache_folder, cache_key
+from hf_plm.data.mixes import Ingredient
+from hf_plm.data.notes import note, recording_notes
+from hf_plm.data.outcomes import Outcome, ReadOptions, outcomes, parts_in
 from hf_plm.data.rejects import Summary, nothing_usable, reject_line, rejects_in, skips, write_rejects
+from hf_plm.data.schema import ROW_FEATURES, record_batch
+from hf_plm.data.shards import Source
+from hf_plm.data.sources import require_no_split
 from hf_plm.errors import DataError
-from hf_plm.folders import new_folder
-from hf_plm.reading.cache import cache_folder, cache_key
-from hf_plm.reading.locations import require_no_split
-from hf_plm.reading.mixes import Ingredient
-from hf_plm.reading.notes import note, recording_notes
-from hf_plm.reading.outcomes import Outcome, ReadOptions, outcomes, parts_in
-from hf_plm.reading.schema import ROW_FEATURES, record_batch
-from hf_plm.reading.sources import Source
-from hf_plm.runs import REJECTS
+from hf_plm.run_folder import REJECTS
+from hf_plm.storage import new_folder
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import numpy as np
 from datasets import Dataset
 
 from hf_plm.data.columns import column
+from hf_plm.data.sources import no_rows
 from hf_plm.errors import DataError, require_choice
-from hf_plm.reading.locations import no_rows
 from hf_plm.terminal import counted
 
 logger = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from hf_plm.errors import UsageError
-from hf_plm.folders import new_folder, open_up_weights
 from hf_plm.hub import find_file, read_json
 from hf_plm.models.digest import weights_digest
 from hf_plm.models.strict import tensor_mismatch
 from hf_plm.processor import PLMProcessor
 from hf_plm.records import read_record, write_record
+from hf_plm.storage import new_folder, open_up_weights
 
 FORMAT_VERSION = 1
 _RECORD = "plm_adapter.json"

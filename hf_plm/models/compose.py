@@ -17,12 +17,12 @@ from transformers import (
 from transformers.models.perception_lm.modeling_perception_lm import PerceptionLMMultiModalProjector
 
 from hf_plm.errors import UsageError
-from hf_plm.folders import expanded
 from hf_plm.hub import read_json
 from hf_plm.models.pairing import set_stops
 from hf_plm.models.strict import load_whole
 from hf_plm.models.towers import resize_positions, tower_pixels, tower_tokens
 from hf_plm.processor import PLMProcessor
+from hf_plm.storage import expanded
 from hf_plm.tokenizer import PLMTokenizer
 
 

@@ -8,13 +8,13 @@ from huggingface_hub import save_torch_state_dict
 from transformers import GenerationConfig
 
 from hf_plm.errors import UsageError, require_choice
-from hf_plm.folders import new_folder, open_up_weights
 from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint
 from hf_plm.models.load import load_model
 from hf_plm.models.meta_layout import meta_weights, read_meta_checkpoint
 from hf_plm.models.meta_params import params_from_config
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.folder import META_DATA_SETTINGS
+from hf_plm.storage import new_folder, open_up_weights
 from hf_plm.tokenizer.vocabulary import write_tokenizer_model
 
 _SHARD_SIZE = "1GB"  # A shard is copied in memory while it is written.

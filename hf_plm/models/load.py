@@ -7,13 +7,13 @@ import torch
 from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
 from hf_plm.errors import UsageError
-from hf_plm.folders import expanded
 from hf_plm.hub import HUB_OPTIONS, find_meta_checkpoint, read_json
 from hf_plm.models.adapters import base_of, merged
 from hf_plm.models.meta_layout import read_meta_checkpoint
 from hf_plm.models.meta_params import config_from_params
 from hf_plm.models.strict import load_whole
-from hf_plm.runs import require_finished
+from hf_plm.run_folder import require_finished
+from hf_plm.storage import expanded
 
 
 def load_model(

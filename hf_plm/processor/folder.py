@@ -6,7 +6,7 @@ from typing import Any
 from hf_plm.errors import UsageError
 from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint, read_json
 from hf_plm.records import read_record, write_record
-from hf_plm.runs import require_finished
+from hf_plm.run_folder import require_finished
 from hf_plm.tokenizer import PLMTokenizer
 
 FORMAT_VERSION = 1

@@ -13,13 +13,13 @@ import xxhash
 
 from hf_plm.conversation import OVERFLOWS, TILINGS, conversations_in
 from hf_plm.errors import UsageError, require_at_least, require_choice
-from hf_plm.folders import expanded
 from hf_plm.hub import HUB_OPTIONS
 from hf_plm.media.images import cut_tiles, empty_tiles, normalized
-from hf_plm.processor.encoding import Encoder
+from hf_plm.processor.encoder import Encoder
 from hf_plm.processor.example import EXAMPLE_COLUMNS, Example, stored_visuals
 from hf_plm.processor.folder import read_settings, write_settings
 from hf_plm.processor.visuals import Visual
+from hf_plm.storage import expanded
 from hf_plm.tokenizer import PLMTokenizer
 
 

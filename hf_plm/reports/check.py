@@ -17,14 +17,14 @@ from hf_plm.conversation import IGNORE_INDEX, conversations_in
 from hf_plm.data.prepare import map_rows
 from hf_plm.data.read import Rows
 from hf_plm.data.rejects import Summary, parse_reject, reject_line
+from hf_plm.data.sources import no_rows
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoding import SHRUNK, Encoder
+from hf_plm.processor.encoder import SHRUNK, Encoder
 from hf_plm.processor.example import stored_visuals
 from hf_plm.processor.visuals import Visual
-from hf_plm.reading.locations import no_rows
-from hf_plm.reports.doubts import doubts
 from hf_plm.reports.histogram import histogram
+from hf_plm.reports.warnings import doubts
 from hf_plm.tokenizer.layout import TOO_LONG
 
 _COUNTS = ("whole_length", "length", "image_tokens", "labelled_tokens", "prefix", "prefix_length", "fits_shrunk")

@@ -9,7 +9,7 @@ from PIL import Image
 from hf_plm.conversation import IGNORE_INDEX, Conversation
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoding import Encoder
+from hf_plm.processor.encoder import Encoder
 from hf_plm.processor.example import stored_visuals
 from hf_plm.processor.visuals import Visual
 

@@ -9,7 +9,7 @@ import xxhash
 from tokenizers import AddedToken
 
 from hf_plm.errors import UsageError
-from hf_plm.folders import expanded
+from hf_plm.storage import expanded
 from hf_plm.tokenizer.calling import CallableTokenizer
 from hf_plm.tokenizer.encoder import TextEncoder
 from hf_plm.tokenizer.tokenizer_json import TokenizerFile, read_tokenizer_json, write_tokenizer_json

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from hf_plm.config import CLASSIFICATION, CONVERSATION, MASKED_LM, TrainConfig
-from hf_plm.runs import CARD, CONFIG, PLOT, REJECTS, read_metrics
+from hf_plm.run_folder import CARD, CONFIG, PLOT, REJECTS, read_metrics
 from hf_plm.terminal import counted
 from hf_plm.version import __version__
 

@@ -15,12 +15,12 @@ from torch import nn
 
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError, differences
-from hf_plm.folders import new_folder
 from hf_plm.records import read_record, write_record
-from hf_plm.runs import OPTIMIZER, RECORD, checkpoints
-from hf_plm.training.job import Job
+from hf_plm.run_folder import OPTIMIZER, RECORD, checkpoints
+from hf_plm.storage import new_folder
+from hf_plm.training.distributed import together
 from hf_plm.training.optimizer import gather_state
-from hf_plm.training.ranks import together
+from hf_plm.training.task import Job
 from hf_plm.training.weights import gather_weights, save_model
 
 FORMAT_VERSION = 1

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from hf_plm.batching.feeds import Placement
-from hf_plm.batching.microbatch import Microbatch
+from hf_plm.batching.batch import Microbatch
+from hf_plm.batching.loader import Placement
 from hf_plm.config import TrainConfig
 from hf_plm.errors import DataError
 from hf_plm.processes import handling_signals
-from hf_plm.runs import OPTIMIZER, REJECTS
+from hf_plm.run_folder import OPTIMIZER, REJECTS
 from hf_plm.terminal import counted
-from hf_plm.training import output
+from hf_plm.training import export as output
 from hf_plm.training.checkpoint import Progress, save_checkpoint
-from hf_plm.training.job import Job, Objective, TrainResult
-from hf_plm.training.logs import RunLog
+from hf_plm.training.distributed import together
 from hf_plm.training.memory import halve_frozen_matrices, peak_memory, recompute_activations
+from hf_plm.training.metrics import RunLog
 from hf_plm.training.optimizer import load_state, make_optimizer, rate_share
-from hf_plm.training.ranks import together
-from hf_plm.training.stepping import evaluate, settle_bad_rows, summed, take_step
+from hf_plm.training.step import evaluate, settle_bad_rows, summed, take_step
+from hf_plm.training.task import Job, Objective, TrainResult
 from hf_plm.training.weights import gather_weights, load_weights
 
 _FEW_STEPS = 10

@@ -21,7 +21,13 @@ from hf_plm.models.pairing import check_pair, set_stops
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
 from hf_plm.training.memory import recompute_in_timm_towers
-from hf_plm.training.plm import freeze_unused, labelled_loss, needs_tiles_always, plain_model, with_normalized_pixels
+from hf_plm.training.model_setup import (
+    freeze_unused,
+    labelled_loss,
+    needs_tiles_always,
+    plain_model,
+    with_normalized_pixels,
+)
 
 
 class PLMTrainer(Trainer):

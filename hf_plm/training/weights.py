@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from torch import nn
 from transformers.utils import logging
 
-from hf_plm.folders import open_up_weights
 from hf_plm.models.adapters import has_adapter, load_adapter, save_adapter
 from hf_plm.models.strict import load_whole
-from hf_plm.training.job import Job
+from hf_plm.storage import open_up_weights
+from hf_plm.training.task import Job
 
 Weights = dict[str, torch.Tensor]
 

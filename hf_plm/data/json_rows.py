@@ -1,0 +1,163 @@
+"""JSON arrays and JSON Lines, read a row at a time with numbers kept as they are written."""
+
+import json
+import re
+from typing import IO, Any
+
+from hf_plm.data.text import MAX_ROW_CHARACTERS, Records, check_decoded, place, row_too_large
+from hf_plm.errors import DataError, quoted
+
+MAX_NESTING = 100
+
+_CHUNK = 2**18
+_BLANK = re.compile(r"[\s\ufeff]*")
+
+
+class Number(str):
+    """A JSON number, as its text: `1.50` is not `1.5` when it is an answer."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+# pandas writes a missing value as NaN.
+_DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise _broken(error, "Mend the JSON, or remove the row.") from None
+    except RecursionError:
+        raise _too_deep() from None
+    return _checked(value, text)
+
+
+def json_rows(stream: IO[str], name: str) -> Records:
+    """Each row's place, and its value or a `DataError`. Raises where it cannot tell where the next row starts."""
+    lines = [line.strip("\ufeff \t\r") for line in stream.read(_CHUNK).split("\n") if line.strip("\ufeff \t\r")][:20]
+    stream.seek(0)
+    whole_lines = sum(line.startswith(("{", "[")) and line.endswith(("}", "]")) for line in lines)
+    opens_array = bool(lines) and lines[0].startswith("[") and not (len(lines) > 1 and lines[0].endswith("]"))
+    spans_lines = bool(lines) and lines[0].startswith("{") and 2 * whole_lines < len(lines) - 1
+    if opens_array or (spans_lines and not lines[1].startswith("{")):
+        return _Values(stream, name).rows()
+    return _lines(stream, name)
+
+
+def _lines(stream: IO[str], name: str) -> Records:
+    row = number = 0
+    while line := stream.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
+        text = line.strip("\ufeff\x1a \t\r\n")
+        if not text:
+            continue
+        row += 1
+        if len(line) > MAX_ROW_CHARACTERS:
+            yield place(name, row, number), row_too_large()
+            while line and not line.endswith(("\n", "\r")):
+                line = stream.readline(_CHUNK)
+            continue
+        try:
+            value = parse_json(text.removesuffix(","))
+        except DataError as error:
+            value = error
+        yield place(name, row, number), value
+
+
+class _Values:
+    """The items of arrays, or objects that follow one another, through a buffer of about one row."""
+
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self._stream, self._name = stream, name
+        self._buffer, self._position, self._lines_before = "", 0, 0
+
+    def rows(self) -> Records:
+        row, in_array = 0, False
+        while mark := self._peek():
+            if mark == "," or mark == "[]"[in_array]:
+                in_array ^= mark != ","
+                self._position += 1
+                continue
+            row += 1
+            try:
+                value, text = self._value()
+            except DataError as error:
+                line = self._lines_before + self._buffer.count("\n", 0, self._position) + 1
+                raise error.at(place(self._name, row, line)) from None
+            try:
+                value = _checked(value, text)
+            except DataError as error:
+                value = error
+            yield place(self._name, row), value
+        if in_array:
+            problem = "the file ends before its array is closed"
+            raise DataError(
+                problem,
+                "It was probably cut short; copy it again.",
+                cause="broken JSON",
+                origin=place(self._name, row + 1),
+            )
+
+    def _fill(self) -> bool:
+        """Drop what was used, and read at least as much again as is left."""
+        chunk = self._stream.read(max(_CHUNK, len(self._buffer) - self._position))
+        if chunk:
+            self._lines_before += self._buffer.count("\n", 0, self._position)
+            self._buffer, self._position = self._buffer[self._position :] + chunk, 0
+        return bool(chunk)
+
+    def _peek(self) -> str:
+        while True:
+            blank = _BLANK.match(self._buffer, self._position)
+            self._position = blank.end() if blank else self._position
+            if self._position < len(self._buffer) or not self._fill():
+                return self._buffer[self._position : self._position + 1]
+
+    def _value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._position)
+            except RecursionError:
+                raise _too_deep() from None
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                if may_go_on and len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
+                    raise row_too_large() from None
+                if may_go_on and self._fill():
+                    continue
+                self._position = error.pos
+                raise _broken(error, "Mend the JSON; no row after it can be found until then.") from None
+            if end < len(self._buffer) or not self._fill():
+                start, self._position = self._position, end
+                return value, self._buffer[start:end]
+
+
+def _checked(value: Any, text: str) -> Any:
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise row_too_large()
+    check_decoded(text)
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            children = (
+                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+            )
+            level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if level:
+            raise _too_deep()
+    return value
+
+
+def _broken(error: json.JSONDecodeError, remedy: str) -> DataError:
+    near = quoted(error.doc[max(error.pos - 30, 0) : error.pos + 30])
+    return DataError(f"the JSON is broken ({error.msg.removesuffix(' at')}, near {near})", remedy, cause="broken JSON")
+
+
+def _too_deep() -> DataError:
+    return DataError(
+        f"the JSON is nested past the limit of {MAX_NESTING} levels", "Flatten it.", cause="nested too deeply"
+    )

@@ -1,1 +1,0 @@
-"""Files to records, and records to conversations."""

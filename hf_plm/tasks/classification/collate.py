@@ -1,0 +1,60 @@
+"""Batches of labelled pictures, augmented from a seed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+from hf_plm.batching.batch import Microbatch
+from hf_plm.data.text import place
+from hf_plm.data.values import as_media
+from hf_plm.errors import DataError
+from hf_plm.media.images import cut_tiles, read_image
+
+
+@dataclass
+class PictureCollator:
+    name: str
+    size: int
+    tokens_per_picture: int
+    flip: bool
+    min_crop_share: float
+    mixup: float
+
+    def __call__(self, rows: list[dict[str, Any]], seed: int) -> Microbatch:
+        random = np.random.default_rng(seed)
+        pixels = torch.zeros(max(len(rows), 1), 3, self.size, self.size, dtype=torch.uint8)
+        labels: list[int] = []
+        origins, errors = [], []
+        for row in rows:
+            origin = place(self.name, row["row"])
+            try:
+                picture = read_image(as_media(row["image"], "image", str(Path.cwd())))
+            except DataError as error:
+                errors.append(error.at(origin))
+                continue
+            cut_tiles(self._augmented(picture, random), self.size, None, pixels[len(labels) : len(labels) + 1])
+            labels.append(row["label"])
+            origins.append(origin)
+        # Each picture is blended with the one before it, and keeps the larger share.
+        blend = random.beta(self.mixup, self.mixup) if self.mixup else 1.0
+        targets = {"labels": torch.tensor(labels, dtype=torch.long), "own_share": max(blend, 1 - blend)}
+        # With no rows, a blank picture keeps the ranks in step.
+        inputs = {"pixel_values": pixels[: max(len(labels), 1)]}
+        return Microbatch(
+            inputs, targets, len(labels), len(labels) * self.tokens_per_picture, tuple(origins), tuple(errors)
+        )
+
+    def _augmented(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:
+        if self.min_crop_share < 1:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(int(random.integers(2**62)))
+                top, left, height, width = v2.RandomResizedCrop.get_params(
+                    picture, [self.min_crop_share, 1], [3 / 4, 4 / 3]
+                )
+            picture = picture.crop((left, top, left + width, top + height))
+        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip and random.random() < 0.5 else picture
