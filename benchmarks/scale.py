@@ -19,17 +19,16 @@ from material import llama3_tokenizer, photograph, prose
 from measuring import median_seconds, peak_gib, print_setup, require_agreement
 
 from hf_plm import PLMProcessor, SequenceLengthSampler, read_conversations
-from hf_plm.batching.loader import Placement
-from hf_plm.batching.stream import StreamFeed
-from hf_plm.config import BatchConfig
+from hf_plm.batching.loader import ParallelLayout
+from hf_plm.batching.samplers import BatchBudget
+from hf_plm.batching.stream import StreamLoader
 from hf_plm.conversation import Media
-from hf_plm.data.infinite import EndlessSources
-from hf_plm.data.mixes import Ingredient
-from hf_plm.data.outcomes import ReadOptions
+from hf_plm.data.infinite import InfiniteSources
+from hf_plm.data.sources import DataSource, ReadOptions
 from hf_plm.media import frame_indices
 from hf_plm.media.video import open_video
 from hf_plm.models.convert import convert
-from hf_plm.tasks.sft.data import collate_for, sampler_for
+from hf_plm.tasks.sft.data import ConversationCollator
 from hf_plm.testing import tiny_model
 
 FPS, KEYFRAME_EVERY = 25, 50
@@ -45,10 +44,17 @@ def read(path: Path) -> tuple[int, float, float]:
 def stream(path: Path, steps: int) -> tuple[int, float]:
     """The batches of a streamed run, made in this process and given to no model."""
     processor = PLMProcessor(llama3_tokenizer())
-    config = BatchConfig()
-    sources, sampler = EndlessSources([Ingredient(path)], ReadOptions(), 0), partial(sampler_for, config, processor)
-    feed = StreamFeed(sources, processor, sampler, Placement(), 2000, steps, collate_for(config, processor))
-    return sum(len(batch.origins) for (batch,) in feed.steps()), peak_gib()
+    budget = BatchBudget(max_tokens=processor.max_length)
+    loader = StreamLoader(
+        sources=InfiniteSources([DataSource(path)], ReadOptions(), 0),
+        processor=processor,
+        collate=ConversationCollator(processor, budget),
+        make_sampler=budget.sampler,
+        layout=ParallelLayout(),
+        buffer_size=2000,
+        total_steps=steps,
+    )
+    return sum(len(batch.origins) for (batch,) in loader.steps()), peak_gib()
 
 
 def write_model(folder: Path) -> None:

@@ -13,7 +13,7 @@ from torchvision.io import decode_image
 from transformers import PerceptionLMImageProcessor
 
 from hf_plm.media import image_tiles
-from hf_plm.media.images import normalized
+from hf_plm.media.images import normalize
 
 CASES = (((640, 480), 4), ((640, 480), 36), ((1920, 1080), 16), ((4032, 3024), 16))
 
@@ -23,7 +23,7 @@ def ours(path: Path, limit: int) -> torch.Tensor:
 
 
 def ours_as_floats(path: Path, limit: int) -> torch.Tensor:
-    return normalized(ours(path, limit), [0.5] * 3, [0.5] * 3)
+    return normalize(ours(path, limit), [0.5] * 3, [0.5] * 3)
 
 
 def peer(path: Path, processor: PerceptionLMImageProcessor, with_pillow: bool) -> torch.Tensor:

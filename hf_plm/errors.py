@@ -1,24 +1,37 @@
-"""Errors that are the user's to mend. The command line prints them without a traceback."""
+"""The errors that users can fix, and the pieces that messages are made of.
+
+The command line prints these errors without a traceback.
+"""
 
 import difflib
+import re
 import reprlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120
 _SHORT.maxlevel = 3
 
+# Control characters except newline and tab, the marks that reverse reading order, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class UsageError(ValueError):
-    """A setting, model or tokenizer that cannot work."""
+    """Raised for an invalid argument or setting, or for a model and tokenizer that do not fit together.
+
+    Args:
+        *args: The message, which names the value and the remedy.
+    """
 
 
 class DataError(UsageError):
-    """A row or file that cannot be used.
+    """Raised for a row or file that cannot be used. Each argument is also an attribute.
 
-    `origin` is the file and row, `problem` names the value, `remedy` says what to do, and `cause` is a short label
-    shared by all errors of one kind.
+    Args:
+        problem (`str`): What is wrong, with the offending value.
+        remedy (`str`, *optional*): What to do about it.
+        cause (`str`, *optional*): A short label that all errors of one kind share, such as `"missing image"`.
+        origin (`str`, *optional*): The file and row.
     """
 
     def __init__(self, problem: str, remedy: str = "", *, cause: str = "bad data", origin: str = "") -> None:
@@ -29,8 +42,8 @@ class DataError(UsageError):
         self.origin = origin
 
     def __str__(self) -> str:
-        place = f"{self.origin}: " if self.origin else ""
-        return f"{place}{self.problem}. {self.remedy}" if self.remedy else f"{place}{self.problem}"
+        text = f"{self.problem}. {self.remedy}" if self.remedy else self.problem
+        return f"{self.origin}: {text}" if self.origin else text
 
     def at(self, origin: str) -> "DataError":
         """Name the row, unless one is named already."""
@@ -45,38 +58,56 @@ class RanksFailed(UsageError):
     """The ranks that `replication_factor` started did not finish. `status` is negative if a signal killed one."""
 
     def __init__(self, status: int) -> None:
-        super().__init__(
-            f"A rank was killed by signal {-status}; out of memory?"
-            if status < 0
-            else "The ranks stopped; see their message above."
-        )
+        if status < 0:
+            super().__init__(f"A rank was killed by signal {-status}; out of memory?")
+        else:
+            super().__init__("The ranks stopped; see their message above.")
         self.status = status
 
 
-def quoted(value: Any) -> str:
-    """A user's value for a message: short, with control characters escaped."""
-    return _SHORT.repr(value)
+def bad_value(name: str, value: object, expected: str) -> DataError:
+    return DataError(f"{name} is {quoted(value)}", f"Write it as {expected}.", cause="bad value")
 
 
-def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in tuple(choices):
         raise UsageError(f"{name} is {quoted(value)}. Use one of: {', '.join(choices)}.")
 
 
 def require_at_least(minimum: float, **values: float | None) -> None:
     """Check each named value that is set."""
     for name, value in values.items():
-        if value is not None and not value >= minimum:
+        if value is not None and not value >= minimum:  # Written so that NaN fails too.
             raise UsageError(f"{name} is {value}. It must be at least {minimum}.")
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> str:
-    """The settings that `before` records and `now` gives another value, in words; empty if there are none."""
+def quoted(value: object) -> str:
+    """A user's value for a message: short, with control characters escaped."""
+    return _SHORT.repr(value)
+
+
+def escape(text: str) -> str:
+    """The text, with every character that a terminal would act on written as its escape sequence."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def plural(number: int, noun: str) -> str:
+    """As in `1 row` and `1,200 rows`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def first_few(names: list[str], limit: int = 5) -> str:
+    shown = ", ".join(names[:limit])
+    return f"{shown}, …" if len(names) > limit else shown
+
+
+def describe_changes(before: Mapping[str, object], now: Mapping[str, object]) -> str:
+    """The keys of `before` that have another value in `now`, in words; empty if there are none."""
     changed = (name for name in before if before[name] != now.get(name))
     return "; ".join(f"{name} was {quoted(before[name])} and is now {quoted(now.get(name))}" for name in changed)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(
-        f" Did you mean {match}?" for match in difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
-    )
+    """A sentence to append that names the closest known word; empty if none is close."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
+    return f" Did you mean {matches[0]}?" if matches else ""

@@ -1,15 +1,22 @@
 """Files of a model that is either a folder or a Hub repository."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
 from hf_plm.errors import UsageError, suggestion
-from hf_plm.records import parse_json_file
+from hf_plm.storage import JsonDict, read_json_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
+HubOptions: TypeAlias = Mapping[str, Any]
+"""Keyword arguments for the Hub client, among `HUB_OPTIONS`."""
 
-def find_file(source: str, name: str, **hub_options: Any) -> Path | None:
+NO_OPTIONS: HubOptions = MappingProxyType({})
+
+
+def find_file(source: str, name: str, hub_options: HubOptions = NO_OPTIONS) -> Path | None:
     """The file, downloaded if need be; None if the model exists and has no such file."""
     from huggingface_hub import errors, hf_hub_download
 
@@ -40,21 +47,21 @@ def find_file(source: str, name: str, **hub_options: Any) -> Path | None:
             "run `hf auth login`."
         )
     if "/" in source and folder.parent.is_dir():
-        near = suggestion(source, (str(path) for path in folder.parent.iterdir() if path.is_dir()))
-        raise UsageError(f"There is no folder {source}.{near or ' Check the path.'}")
+        hint = suggestion(source, (str(path) for path in folder.parent.iterdir() if path.is_dir()))
+        raise UsageError(f"There is no folder {source}.{hint or ' Check the path.'}")
     raise UsageError(f"{source} {advice}")
 
 
-def _is_cached(source: str, hub_options: dict[str, Any]) -> bool:
+def _is_cached(source: str, hub_options: HubOptions) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    place = {name: hub_options.get(name) for name in ("cache_dir", "revision")}
-    return isinstance(try_to_load_from_cache(source, "config.json", **place), str)
+    path = try_to_load_from_cache(source, "config.json", hub_options.get("cache_dir"), hub_options.get("revision"))
+    return isinstance(path, str)
 
 
-def read_json(source: str, name: str, **hub_options: Any) -> dict[str, Any] | None:
-    path = find_file(source, name, **hub_options)
-    return None if path is None else parse_json_file(path)
+def read_json(source: str, name: str, hub_options: HubOptions = NO_OPTIONS) -> JsonDict | None:
+    path = find_file(source, name, hub_options)
+    return None if path is None else read_json_file(path)
 
 
 def model_type_of(source: str) -> str | None:
@@ -66,16 +73,16 @@ class MetaCheckpoint(NamedTuple):
 
     source: str
     folder: str  # within the source; empty, or with a closing slash
-    params: dict[str, Any]
-    hub_options: dict[str, Any]
+    params: JsonDict
+    hub_options: HubOptions
 
     def find(self, name: str) -> Path | None:
-        return find_file(self.source, self.folder + name, **self.hub_options)
+        return find_file(self.source, self.folder + name, self.hub_options)
 
 
-def find_meta_checkpoint(source: str, **hub_options: Any) -> MetaCheckpoint | None:
+def find_meta_checkpoint(source: str, hub_options: HubOptions = NO_OPTIONS) -> MetaCheckpoint | None:
     for folder in ("", "original/", "consolidated/"):
-        if params := read_json(source, f"{folder}params.json", **hub_options):
+        if params := read_json(source, f"{folder}params.json", hub_options):
             if not isinstance(params.get("model"), dict) or not params["model"].get("vision_model"):
                 raise UsageError(
                     f"The params.json in {source} has no model.vision_model section, so it is not a PLM's."

@@ -1,4 +1,4 @@
-"""This process and its machine."""
+"""This process: its cores, its rank, its signals and its garbage collector."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 LAUNCHER_VARIABLE = "HF_PLM_LAUNCHER"
 
@@ -16,16 +16,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def is_rank() -> bool:
+def is_launched_rank() -> bool:
     """Whether a launcher started this process, as one of several."""
     return "RANK" in os.environ
 
 
-def is_first_rank() -> bool:
+def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def end_with_launcher() -> None:
+def exit_with_launcher() -> None:
     """In a rank that `replication_factor` started: exit if the launcher dies, even by `kill -9`."""
 
     def watch(launcher: int) -> None:
@@ -38,7 +38,7 @@ def end_with_launcher() -> None:
 
 
 @contextmanager
-def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     """Send Ctrl-C and SIGTERM to the handler for a while. Python lets only the main thread do that."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handler) for number in numbers}

@@ -1,37 +1,59 @@
-"""What a run's folder holds. This module imports nothing slow, so that a folder in use is refused at once."""
+"""A run's folder: its files, and who may write to it.
+
+This module imports nothing slow, so that a folder in use is refused at once.
+"""
 
 import json
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
 
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
+from hf_plm.storage import JsonDict, remove_folder
 
-CONFIG, METRICS, REJECTS = "train_config.yaml", "metrics.jsonl", "rejects.jsonl"
-RECORD, OPTIMIZER = "training_state.json", "optimizer.pt"
-CARD, PLOT = "README.md", "loss.png"
-ADAPTER, BASE = "adapter", "base"
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
-_SETTINGS = ("config.json", "generation_config.json", "*processor*.json", "tokenizer_config.json")
-_WOULD_BE_REPLACED = (*WEIGHTS, *_SETTINGS, "tokenizer.*", "chat_template.jinja", CARD, PLOT, ADAPTER, "checkpoint-*")
+CONFIG_FILE = "train_config.yaml"
+METRICS_FILE = "metrics.jsonl"
+REJECTS_FILE = "rejects.jsonl"
+STATE_FILE = "training_state.json"
+OPTIMIZER_FILE = "optimizer.pt"
+CARD_FILE = "README.md"
+PLOT_FILE = "loss.png"
+ADAPTER_FOLDER = "adapter"
+BASE_FOLDER = "base"
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+_OUTPUT_FILES = (
+    *WEIGHT_FILES,
+    *("config.json", "generation_config.json", "*processor*.json", "tokenizer_config.json"),
+    *("tokenizer.*", "chat_template.jinja", CARD_FILE, PLOT_FILE, ADAPTER_FOLDER, "checkpoint-*"),
+)
 
 
-def checkpoints(output_dir: Path) -> dict[int, Path]:
-    """The folders by step, oldest first."""
-    matches = (
-        re.fullmatch(r"checkpoint-(\d+)", path.parent.name) for path in output_dir.glob(f"checkpoint-*/{RECORD}")
-    )
-    return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
+def list_checkpoints(output_dir: Path) -> dict[int, Path]:
+    """The checkpoint folders by step, oldest first."""
+    found = {}
+    for state in output_dir.glob(f"checkpoint-*/{STATE_FILE}"):
+        if match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name):
+            found[int(match[1])] = state.parent
+    return dict(sorted(found.items()))
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
+def latest_checkpoint(output_dir: Path) -> Path | None:
+    return next(reversed(list_checkpoints(output_dir).values()), None)
+
+
+def read_metrics(folder: Path) -> list[JsonDict]:
+    path = folder / METRICS_FILE
     lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]  # A kill may cut the last line short.
 
 
-def latest_values(records: list[dict[str, Any]]) -> dict[str, Any]:
+def latest_values(records: list[JsonDict]) -> JsonDict:
     return {name: value for record in records for name, value in record.items()}
 
 
@@ -44,14 +66,15 @@ def require_free(folder: Path, config: TrainConfig) -> None:
             raise UsageError(
                 f"The model {source} is inside output_dir, where it could be replaced. Choose another output_dir."
             )
-    has_run = (folder / CONFIG).exists() and bool(read_metrics(folder) or checkpoints(folder))
+    has_run = (folder / CONFIG_FILE).exists() and bool(read_metrics(folder) or list_checkpoints(folder))
     if has_run and not (config.resume or config.overwrite):
         raise UsageError(
             f"{folder} already holds a run. Add --resume to go on with it or --overwrite to replace it, "
             "or choose another output_dir."
         )
-    # A run that was stopped before its first step has left its config, and may have left these two.
-    patterns = _WOULD_BE_REPLACED + (METRICS, BASE) * (not (folder / CONFIG).exists())
+    patterns = list(_OUTPUT_FILES)
+    if not (folder / CONFIG_FILE).exists():  # Beside a config, these are left by a run that stopped before step 0.
+        patterns += [METRICS_FILE, BASE_FOLDER]
     present = [path.name for pattern in patterns for path in folder.glob(pattern)]
     if present and not has_run and not config.overwrite:
         raise UsageError(
@@ -62,6 +85,49 @@ def require_free(folder: Path, config: TrainConfig) -> None:
 def require_finished(model: str) -> None:
     """A run that has not ended holds its models in checkpoints, and none at the top."""
     folder = Path(model)
-    if (folder / CONFIG).is_file() and not (folder / "config.json").exists():
-        latest = "".join(f", or give {path} as the model" for path in list(checkpoints(folder).values())[-1:])
-        raise UsageError(f"The run in {model} has not finished. Finish it with --resume{latest}.")
+    if (folder / CONFIG_FILE).is_file() and not (folder / "config.json").exists():
+        checkpoint = latest_checkpoint(folder)
+        alternative = f", or give {checkpoint} as the model" if checkpoint else ""
+        raise UsageError(f"The run in {model} has not finished. Finish it with --resume{alternative}.")
+
+
+@contextmanager
+def lock_output_dir(folder: Path, config: TrainConfig) -> Iterator[None]:
+    """Keep other runs out of the folder. If it is new, and the run fails before writing to it, it is removed."""
+    require_free(folder, config)
+    is_new, lock = not folder.exists(), FileLock(folder / ".lock")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # The loader workers of a killed run hold the lock for a few seconds more.
+        lock.acquire(timeout=15)
+    except Timeout:
+        raise UsageError(f"Another run is writing to {folder}. Stop it, or choose another output_dir.") from None
+    try:
+        require_free(folder, config)  # Another run may have ended while this one waited.
+        if not config.resume:
+            (folder / REJECTS_FILE).unlink(missing_ok=True)
+        yield
+    finally:
+        if is_new and all(path.name == ".lock" for path in folder.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+def start_run(folder: Path, config: TrainConfig, resumed: bool) -> None:
+    """Clear away what an earlier run left, and save the config."""
+    for leftover in folder.glob(".*.partial"):
+        shutil.rmtree(leftover)
+    if not resumed:
+        (folder / STATE_FILE).unlink(missing_ok=True)
+        (folder / METRICS_FILE).unlink(missing_ok=True)
+        remove_model(folder)  # If this run were cut short, the old model would pass for its result.
+        for checkpoint in folder.glob("checkpoint-*/"):
+            remove_folder(checkpoint)
+    settings = config.as_dict() | {"resume": False, "overwrite": False}
+    (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def remove_model(folder: Path) -> None:
+    shutil.rmtree(folder / ADAPTER_FOLDER, ignore_errors=True)
+    for path in [path for pattern in ("config.json", *WEIGHT_FILES) for path in folder.glob(pattern)]:
+        path.unlink()

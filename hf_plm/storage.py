@@ -1,55 +1,116 @@
-"""Folders that appear whole or not at all."""
+"""Files on disk: folders that are written atomically, versioned JSON records, and users' YAML."""
 
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from hf_plm.errors import UsageError
+import yaml
+
+from hf_plm.errors import UsageError, quoted
+
+PathLike: TypeAlias = str | os.PathLike[str]
+JsonDict: TypeAlias = dict[str, Any]
+"""A JSON object as it was parsed, or as it will be written."""
 
 
-def expanded(path: str | os.PathLike[str]) -> str:
+def expand_user(path: PathLike) -> str:
     """A path or Hub name as text, with `~` written out and nothing else changed."""
     return os.path.expanduser(path)  # noqa: PTH111
 
 
-def require_unused(folder: Path, remedy: str = "Choose another folder, or delete it.") -> None:
+def require_empty(folder: Path, remedy: str = "Choose another folder, or delete it.") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists and is not empty. {remedy}")
 
 
 def partial_folder(folder: Path) -> Path:
-    """Where a folder is written before it gets its name."""
+    """The hidden name that a folder has while it is being written or deleted."""
     folder = folder.resolve()
     return folder.with_name(f".{folder.name}.partial")
 
 
-def publish(folder: Path) -> None:
-    """Give a finished folder its name, once its files would survive a power cut."""
-    partial = partial_folder(folder)
-    for path in partial.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as stream:
-                os.fsync(stream.fileno())
-    partial.replace(folder.resolve())
-
-
 @contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    require_unused(folder)
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write into. It is renamed to `folder` once its files would survive a power cut."""
+    require_empty(folder)
     partial = partial_folder(folder)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        publish(folder)
+        for path in partial.rglob("*"):
+            if path.is_file():
+                with path.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+        partial.replace(folder.resolve())
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def open_up_weights(folder: Path) -> None:
-    """safetensors writes files for their owner alone; give them the permissions that their folder has."""
+def remove_folder(folder: Path) -> None:
+    """Rename first, so that a kill cannot leave half a folder under its real name."""
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")))
+
+
+def fix_weight_permissions(folder: Path) -> None:
+    """safetensors writes files that only their owner can read; give them the permissions of their folder."""
     for path in folder.glob("*.safetensors"):
         with suppress(OSError):  # Some mounts have no permissions to change.
             path.chmod(folder.stat().st_mode & 0o666)
+
+
+def read_json_file(path: Path) -> JsonDict:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON ({error}). Save or download it again.") from None
+
+
+def write_record(path: Path, version: int, values: Mapping[str, object]) -> None:
+    """Write the JSON file by which a stored folder states its format version."""
+    path.write_text(json.dumps({"format_version": version, **values}, indent=2) + "\n")
+
+
+def read_record(path: Path, newest_version: int) -> JsonDict:
+    values = read_json_file(path)
+    version = values.pop("format_version", None)
+    if not isinstance(version, int):
+        raise UsageError(f"{path} has no format_version, so hf_plm did not write it. Restore the original file.")
+    if version > newest_version:
+        raise UsageError(f"{path} has format version {version}, from a newer hf_plm. Upgrade hf_plm.")
+    return values
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every value but null as the text that was typed, so that `1.50` and `no` can be names."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:  # PyYAML would silently keep the last.
+                raise yaml.MarkedYAMLError(problem=f"{quoted(key.value)} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(content: bytes, name: str) -> dict[str, object]:
+    """A mapping that a user wrote. `name` is what errors call it."""
+    try:
+        values = yaml.load(content, _TextLoader) or {}
+    except yaml.YAMLError as error:
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            problem = f"on line {error.problem_mark.line + 1}, {error.problem}"
+        else:
+            problem = str(error).partition("\n")[0]
+        raise UsageError(f"{name} is not valid YAML: {problem}. Write it as lines of `name: value`.") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{name} holds {quoted(values)}. Write it as lines of `name: value`.")
+    return {str(key): value for key, value in values.items()}

@@ -8,7 +8,7 @@ import torch
 from helpers import read_jsonl, turns, write_jsonl
 
 from hf_plm import DataError, PLMCollator, PLMProcessor, TrainConfig, generate, load_model, train
-from hf_plm.generation.scores import scores
+from hf_plm.generation.scores import score_answer
 
 QUESTIONS = [
     "Two and two?",
@@ -141,7 +141,7 @@ def test_evaluates_loss_equals_the_stock_models(
     ],
 )
 def test_scores_by_hand(prediction, answers, expected):
-    assert tuple(scores(prediction, answers).values()) == pytest.approx(expected)
+    assert tuple(score_answer(prediction, answers).values()) == pytest.approx(expected)
 
 
 def test_evaluate_replaces_nothing_but_earlier_predictions(cli, plm_folder, tmp_path):

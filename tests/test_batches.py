@@ -11,15 +11,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers import AutoProcessor, MistralConfig, MistralModel
 
-from hf_plm import PLMCollator, load_model, prepare_dataset
+from hf_plm import PLMCollator, UsageError, load_model, prepare_dataset
 from hf_plm.conversation import Conversation, Media, Message
-from hf_plm.models.attention import packed_attention_in
-from hf_plm.processor.encoder import Encoder
-from hf_plm.tasks.sft import conversation_loss
+from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.forward import hidden_states
 from hf_plm.testing import get_random_microbatch
 from hf_plm.testing.microbatches import masked_token_loss
 from hf_plm.training import loss as loss_module
-from hf_plm.training.loss import head_loss
+from hf_plm.training.loss import head_cross_entropy, next_token_loss, token_logprobs
 
 
 def row_by_row(model, processor, rows):
@@ -30,9 +29,9 @@ def row_by_row(model, processor, rows):
 
 
 def lean_loss(model, processor, rows, packing=True, **options):
-    batch = PLMCollator(processor, packing).microbatch(rows, **options)
-    with packed_attention_in(model):
-        return conversation_loss(processor, model, batch.inputs, batch.targets).loss / batch.num_targets
+    batch = PLMCollator(processor, packing).pack(rows, **options)
+    with use_packed_attention(model):
+        return next_token_loss(model, batch).loss_sum / batch.num_targets
 
 
 def assert_same_training(model, loss, expected):
@@ -70,7 +69,7 @@ def test_editing_a_packed_sample_leaves_its_neighbour_alone(model, processor, ex
     edited["input_ids"][0, 10:20] = 7
     edited["pixel_values"][0, 0] *= -1
     model.train(training)
-    with packed_attention_in(model) if ours else torch.no_grad():
+    with use_packed_attention(model) if ours else torch.no_grad():
         before, after = (model(**one).logits[0] for one in (batch, edited))
     edge = examples[0]["length"]
     assert torch.equal(before[edge:], after[edge:])
@@ -84,7 +83,7 @@ def test_our_attention_makes_no_square_mask_and_is_not_saved(tmp_path, model, pr
     )
     padded = PLMCollator(processor)(list(examples))
     flipped = {name: padded[name].flip(1) for name in ("input_ids", "attention_mask")}
-    with packed_attention_in(model):
+    with use_packed_attention(model):
         model(**PLMCollator(processor, packing=True)(list(examples)))
         left_padded = model(**flipped).logits
         model.save_pretrained(tmp_path)
@@ -105,7 +104,7 @@ def test_a_sliding_window_is_kept_in_packed_samples():
     )
     model, ids = MistralModel(config), torch.randint(50, (2, 8))
     expected = model(ids).last_hidden_state.flatten(0, 1)
-    with packed_attention_in(model):
+    with use_packed_attention(model):
         packed = model(ids.view(1, 16), position_ids=torch.arange(8).repeat(1, 2), use_cache=False)
     torch.testing.assert_close(packed.last_hidden_state[0], expected)
 
@@ -117,8 +116,8 @@ def test_fillers_reach_every_weight_and_count_for_nothing(model, processor, exam
         lean_loss(model, processor, [examples[1]], packing, always_tiles=True),
         row_by_row(model, processor, [examples[1]]),
     )
-    empty = PLMCollator(processor, packing).microbatch([], always_tiles=True)
-    conversation_loss(processor, model.float(), empty.inputs, empty.targets).loss.backward()
+    empty = PLMCollator(processor, packing).pack([], always_tiles=True)
+    next_token_loss(model.float(), empty).loss_sum.backward()
     assert (empty.num_targets, empty.num_tokens) == (0, 0)
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert (PLMCollator(processor, packing)([])["labels"] == -100).all()
@@ -165,7 +164,7 @@ def test_sharing_a_prefix_changes_no_loss_and_no_gradient(shared_model, processo
             Message("assistant", f"x{answer}"),
         )
         conversations.append(Conversation(messages, attached))
-    examples = list(map(Encoder(processor).example, conversations))
+    examples = list(map(processor.encoder().encode, conversations))
     assert_same_training(
         shared_model,
         lean_loss(shared_model, processor, examples, share_prefix=True),
@@ -179,17 +178,22 @@ def test_a_shared_picture_is_loaded_once_and_siblings_stay_apart(model, processo
             {"image": media / "coffee.jpg", "conversations": turns(text, "Yes")}
             for text in (question, "Second?", "Third?")
         ]
-        batch = PLMCollator(processor, packing=True).microbatch(
-            list(prepare_dataset(rows, processor)), share_prefix=True
-        )
-        assert batch.inputs["pixel_values"].shape[1] == 5
-        assert batch.inputs["pixel_values"].dtype == torch.uint8
-        assert (batch.inputs["input_ids"] == processor.tokenizer.bos_token_id).sum() == 1
-        with packed_attention_in(model):
-            logits = model(**batch.inputs | {"pixel_values": processor.normalize(batch.inputs["pixel_values"])}).logits
-        return [logits[0, batch.targets["positions"][batch.targets["rows"] == row]] for row in range(3)]
+        batch = PLMCollator(processor, packing=True).pack(list(prepare_dataset(rows, processor)), share_prefix=True)
+        assert (len(batch.tiles), batch.tiles.dtype) == (5, torch.uint8)
+        assert (batch.input_ids == processor.tokenizer.bos_token_id).sum() == 1
+        with use_packed_attention(model):
+            logits = model.lm_head(hidden_states(model, batch))
+        return [logits[batch.target_positions[batch.target_rows == row]] for row in range(3)]
 
     assert list(map(torch.equal, states("First?"), states("Other?"))) == [False, True, True]
+
+
+def test_a_shared_prefix_is_refused_under_an_attention_that_would_misread_it(model, processor, examples):
+    collator, rows = PLMCollator(processor, packing=True), [examples[0], examples[5]]
+    with pytest.raises(UsageError, match="shares prefixes"):
+        hidden_states(model, collator.pack(rows, share_prefix=True))
+    unshared = next_token_loss(model, collator.pack(rows))
+    torch.testing.assert_close(unshared.loss_sum / unshared.count, row_by_row(model, processor, rows))
 
 
 def test_the_same_path_with_other_settings_is_other_media(processor, media):
@@ -221,7 +225,7 @@ def test_the_chunked_head_equals_plain_cross_entropy(monkeypatch, bias, autocast
         torch.randint(300, (50,)),
     )
     with torch.autocast("cpu", enabled=autocast):
-        loss, predictions = head_loss(hidden, head, labels)
+        loss, predictions = head_cross_entropy(hidden, head, labels)
         logits = head(hidden).float()
     expected = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
     torch.testing.assert_close(loss, expected)
@@ -230,13 +234,23 @@ def test_the_chunked_head_equals_plain_cross_entropy(monkeypatch, bias, autocast
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0.02 if autocast else 1e-5)
 
 
+def test_token_logprobs_equal_log_softmax_across_chunks(monkeypatch):
+    monkeypatch.setitem(loss_module._LOGITS_PER_CHUNK, "cpu", 7 * 300)
+    torch.manual_seed(0)
+    head, states, ids = torch.nn.Linear(16, 300), torch.randn(50, 16, requires_grad=True), torch.randint(300, (50,))
+    ours, expected = token_logprobs(states, head, ids)[0], head(states).log_softmax(1)[range(50), ids]
+    torch.testing.assert_close(ours, expected)
+    weights = torch.randn(50)
+    torch.testing.assert_close(*(torch.autograd.grad(one @ weights, [states, head.weight]) for one in (ours, expected)))
+
+
 def test_the_head_keeps_no_logits_for_the_backward_pass():
     head, hidden = torch.nn.Linear(4, 1000, bias=False), torch.randn(5000, 4, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: saved.append(tensor.numel()) or tensor, lambda tensor: tensor
     ):
-        head_loss(hidden, head, torch.zeros(5000, dtype=torch.long))
+        head_cross_entropy(hidden, head, torch.zeros(5000, dtype=torch.long))
     assert sum(saved) == hidden.numel() + head.weight.numel()
 
 

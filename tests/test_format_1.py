@@ -10,8 +10,8 @@ import pytest
 from helpers import ROOT, assert_same_weights, read_jsonl, turns, write_jsonl
 
 from hf_plm import PLMCollator, PLMProcessor, PLMTokenizer, TokenBudgetSampler, load_model, prepare_dataset
-from hf_plm.batching.loader import Placement
-from hf_plm.batching.mixtures import mixed_rows
+from hf_plm.batching.loader import ParallelLayout
+from hf_plm.batching.planning import mixed_rows
 from hf_plm.data.split import held_out_rows
 
 FORMAT_1 = ROOT / "tests" / "format_1"
@@ -126,7 +126,7 @@ def orders():
         **{name: digest(sampler.steps(1)) for name, sampler in samplers.items()},
         "mixed": digest(mixed_rows([700, 90], [1, 2], 5, 1).tolist()),
         "held out": digest(held_out_rows(index // 3, 0.1, 5).tolist()),
-        "seeds": digest([Placement(seed=5).seed_for(step, 1) for step in range(3)]),
+        "seeds": digest([ParallelLayout(seed=5).seed_for(step, 1) for step in range(3)]),
     }
 
 

@@ -10,10 +10,10 @@ from helpers import assert_same_weights, command, gradients, read_jsonl
 
 from hf_plm import PLMCollator, train
 from hf_plm.decoding import batch_to_device, batch_to_sample, sample_to_batch
-from hf_plm.models.attention import _kernel_works, packed_attention_in
-from hf_plm.tasks.sft import conversation_loss
+from hf_plm.models.attention import _kernel_works, use_packed_attention
 from hf_plm.testing import get_random_microbatch
 from hf_plm.testing.microbatches import masked_token_loss
+from hf_plm.training.loss import next_token_loss
 
 pytestmark = pytest.mark.gpu
 
@@ -35,9 +35,9 @@ def test_the_loop_in_half_precision_follows_float32(config, precision):
 def test_the_variable_length_kernel_equals_padding(model, processor, examples, dtype, share_prefix):
     model.cuda().train()
     assert _kernel_works(model.device, dtype, model.config.text_config.head_dim)
-    batch = PLMCollator(processor, packing=True).microbatch(list(examples), share_prefix).to(model.device)
-    with torch.autocast("cuda", dtype), packed_attention_in(model):
-        packed = conversation_loss(processor, model, batch.inputs, batch.targets).loss / batch.num_targets
+    batch = PLMCollator(processor, packing=True).pack(list(examples), share_prefix).to(model.device)
+    with torch.autocast("cuda", dtype), use_packed_attention(model):
+        packed = next_token_loss(model, batch).loss_sum / batch.num_targets
     padded = model(**{name: tensor.cuda() for name, tensor in PLMCollator(processor)(list(examples)).items()}).loss
     assert packed.item() == pytest.approx(padded.item(), rel=0.01)
     ours, theirs = (torch.cat([one.flatten() for one in gradients(model, loss).values()]) for loss in (packed, padded))

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageClassification
 
 from hf_plm import PLMCollator, PLMProcessor, UsageError, compose_model, generate, load_model, prepare_dataset, train
-from hf_plm.media.images import as_it_looks
+from hf_plm.media.images import to_upright_rgb
 
 STOCK_ANSWER = """
 import json, sys
@@ -74,7 +74,7 @@ def test_a_classifiers_weights_survive_the_trip_through_a_plm(parts, tmp_path):
     name = "google/vit-base-patch16-224"
     compose_model(parts / "llama", name)[0].save_pretrained(tmp_path)
     classifier = AutoModelForImageClassification.from_pretrained(name)
-    pixels = AutoImageProcessor.from_pretrained(name)(as_it_looks(photo("chelsea")), return_tensors="pt")
+    pixels = AutoImageProcessor.from_pretrained(name)(to_upright_rgb(photo("chelsea")), return_tensors="pt")
     expected = classifier(**pixels).logits
     classifier.vit = load_model(tmp_path).model.vision_tower
     torch.testing.assert_close(classifier(**pixels).logits, expected, rtol=0, atol=1e-4)

@@ -25,7 +25,6 @@ from hf_plm import (
 )
 from hf_plm.conversation import Conversation, Media, Message
 from hf_plm.data.split import held_out_rows, media_groups
-from hf_plm.processor.encoder import Encoder
 
 
 def picture_row(name="a.png", *texts):
@@ -67,16 +66,16 @@ def test_length_and_image_tokens_equal_what_is_collated(processor, media, names,
     processor = replace(processor, **settings)
     messages = tuple(Message(("user", "assistant")[index % 2], text) for index, text in enumerate(texts))
     attached = tuple(Media("video" if name.endswith("mp4") else "image", str(media / name)) for name in names)
-    example = Encoder(processor).example_or_error(Conversation(messages, attached))
+    example = processor.encoder().try_encode(Conversation(messages, attached))
     if isinstance(example, DataError):
         assert example.cause == "too long"
         return
     batch = PLMCollator(processor)([example])
-    assert batch["input_ids"].shape[1] == example["length"] <= processor.max_length
-    assert (batch["pixel_values"].shape[1] if names else 0) == example["tiles"]
-    assert (batch["input_ids"] == processor.tokenizer.image_token_id).sum() == example[
-        "tiles"
-    ] * processor.tokens_per_tile
+    assert batch["input_ids"].shape[1] == example.length <= processor.max_length
+    assert (batch["pixel_values"].shape[1] if names else 0) == example.num_tiles
+    assert (
+        batch["input_ids"] == processor.tokenizer.image_token_id
+    ).sum() == example.num_tiles * processor.tokens_per_tile
 
 
 def test_shrinking_keeps_the_text_with_as_many_tiles_as_fit(processor, media):

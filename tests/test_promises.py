@@ -15,7 +15,7 @@ import hf_plm
 from hf_plm import read_conversations
 from hf_plm.cli import COMMANDS
 from hf_plm.cli.arguments import parse_settings, shipped_configs
-from hf_plm.settings import flag
+from hf_plm.config import flag
 
 METHODS = {
     "PLMTokenizer": ["from_pretrained", "encode_conversation", "encode_prompt"],

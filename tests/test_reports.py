@@ -47,7 +47,7 @@ def test_a_clean_file_passes_with_the_collators_counts_and_needs_no_weights(
     assert (report["errors"], report["shapes"], report["rows"]["kept"]) == ({}, {"conversations": 12}, 12)
     for item in report["lengths"]:
         assert item["rows"] == sum(item["low"] <= length <= item["high"] for length in examples["length"])
-    shared = PLMCollator(processor, packing=True).microbatch(list(examples), share_prefix=True)
+    shared = PLMCollator(processor, packing=True).pack(list(examples), share_prefix=True)
     assert report["share_prefix"]["tokens"] == shared.num_tokens < total
     assert "No errors." in cli("check", data_file, "--model", tmp_path)
 

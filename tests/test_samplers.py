@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_plm import TokenBudgetSampler, UsageError
-from hf_plm.batching.mixtures import mixed_rows
+from hf_plm.batching.planning import mixed_rows
 
 
 def all_ranks(lengths, replicas, epoch=0, **options):

@@ -23,7 +23,7 @@ from transformers import (
 )
 
 from hf_plm import SequenceCollator, SequenceLengthSampler, TrainConfig, UsageError, crop_seq, train
-from hf_plm.tasks.masked_lm.fasta import sequence_records
+from hf_plm.tasks.masked_lm.data import sequence_records
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rows that do not fit")
 

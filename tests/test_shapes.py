@@ -13,8 +13,10 @@ from PIL import Image
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
 from hf_plm.data.json_rows import parse_json
-from hf_plm.data.parse import COLUMNS, RowReader
-from hf_plm.processor.encoder import Encoder
+from hf_plm.data.parse import COLUMNS, RowParser
+from hf_plm.data.sources import ReadOptions
+from hf_plm.data.text import Record
+from hf_plm.processor.example import Example
 
 CLEAN = {"image": "coffee.jpg", "conversations": turns("<image>\nWhat?", "A mug.")}
 ANSWER = {"role": "assistant", "content": "A mug."}
@@ -176,7 +178,7 @@ def test_a_column_mapping(seen):
 def test_pictures_and_videos_in_one_row_follow_their_tags(processor, media):
     row = {"images": ["coffee.jpg"], "videos": ["a.mp4"], "conversations": turns("<video> and <image>", "a")}
     (example,) = prepare_dataset(read_conversations([row], media), processor)
-    assert [(visual.media.kind, visual.tiles) for visual in processor.unfold(example)[2]] == [
+    assert [(visual.media.kind, visual.tiles) for visual in Example.from_row(example).visuals] == [
         ("video", 4),
         ("image", 1),
     ]
@@ -304,11 +306,11 @@ almost_rows = st.builds(
 def test_any_json_value_gives_an_example_or_a_data_error(processor, media, value):
     for record in (value, parse_json(json.dumps(value))):
         try:
-            _, conversation = RowReader().read(record, "here", str(media))
+            conversation = RowParser(ReadOptions()).parse(Record("here", 1, record), str(media)).conversation
         except DataError as error:
             assert error.remedy
             continue
         assert isinstance(conversation, Conversation)
-        example = Encoder(processor).example_or_error(conversation)
+        example = processor.encoder().try_encode(conversation)
         if not isinstance(example, DataError):
-            assert PLMCollator(processor)([example])["input_ids"].shape == (1, example["length"])
+            assert PLMCollator(processor)([example])["input_ids"].shape == (1, example.length)

@@ -11,12 +11,12 @@ from hf_plm import DataError, PLMCollator, prepare_dataset
 from hf_plm.conversation import Media
 from hf_plm.media import frame_indices
 from hf_plm.media.video import Video, open_video
-from hf_plm.processor.example import stored_visuals
+from hf_plm.processor.example import visuals_in
 
 
 def chosen_frames(processor, **row):
     (example,) = prepare_dataset([{**row, "conversations": turns("q", "a")}], processor)
-    (visual,) = stored_visuals(example["pixel_values"])
+    (visual,) = visuals_in(example["pixel_values"])
     pictures = list(visual.pictures())
     assert len(pictures) == example["tiles"]
     return pictures

@@ -1,129 +1,146 @@
-"""A rank's microbatches, step by step, loaded ahead by worker processes."""
+"""Data loaders: a rank's microbatches, a step at a time, loaded ahead by worker processes."""
 
 import math
 import signal
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, count, islice
-from typing import Any, Protocol
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from hf_plm.batching.batch import Microbatch
+from hf_plm.batching.batch import Batch
 from hf_plm.batching.planning import Step
+from hf_plm.processor.example import Row
+from hf_plm.storage import JsonDict
 
-Collate = Callable[[list[Any], int], Microbatch]  # takes rows, and a seed for what it does at random
-Steps = Generator[list[Microbatch], None, None]
+T = TypeVar("T")
+B = TypeVar("B", bound=Batch)
+
+Collate: TypeAlias = Callable[[Sequence[Row], int], T]
+"""Takes rows, and a seed for whatever it does at random. It must also take no rows, to keep ranks in step."""
+
+LoaderState: TypeAlias = list[JsonDict | None] | None
 
 
 @dataclass(frozen=True)
-class Placement:
-    """A process's share of each step."""
+class ParallelLayout:
+    """This process's share of each step. A slot is one of the step's microbatches, numbered over all ranks."""
 
     rank: int = 0
-    ranks: int = 1
+    world_size: int = 1
     accumulation: int = 1
-    workers: int = 0
+    num_workers: int = 0
     pin_memory: bool = False
     seed: int = 0
 
     @property
-    def slots(self) -> int:
-        """A step's microbatches over all ranks. Plans depend on this alone, so ranks and accumulation can be traded."""
-        return self.ranks * self.accumulation
+    def num_slots(self) -> int:
+        """Plans depend on this alone, so ranks and accumulation can be traded for each other."""
+        return self.world_size * self.accumulation
 
     @property
     def own_slots(self) -> range:
-        return range(self.rank, self.slots, self.ranks)
+        return range(self.rank, self.num_slots, self.world_size)
 
-    def seed_for(self, *place: int) -> int:
-        return int(np.random.SeedSequence([self.seed, *place]).generate_state(1)[0])
+    def seed_for(self, *indices: int) -> int:
+        """A seed for a step and slot, or the like, so that a checkpoint needs no random state."""
+        return int(np.random.SeedSequence([self.seed, *indices]).generate_state(1)[0])
 
 
-class Feed(Protocol):
+class StepLoader(Protocol[B]):
     total_steps: int
     num_rows: int | None  # unknown for a stream
 
-    def steps(self, start: int = 0, position: Any = None) -> Steps: ...
+    def steps(self, start: int = 0, state: LoaderState = None) -> Generator[list[B], None, None]:
+        """This rank's microbatches for each step from `start`. Close the generator to end its workers."""
 
-    def position(self) -> Any:
+    def state(self) -> LoaderState:
         """What `steps` needs, beside the step, to go on after the last step that it gave."""
 
 
-class PlannedFeed:
+class DatasetLoader(Generic[B]):
     """Rows of a dataset, in the steps that `plan` gives for each epoch."""
 
     def __init__(
         self,
-        dataset: Any,
-        collate: Collate,
+        rows: Sequence[Row],
+        collate: Collate[B],
         plan: Callable[[int], Sequence[Step]],
-        place: Placement,
+        layout: ParallelLayout,
         epochs: float = 1,
         total_steps: int | None = None,
     ) -> None:
-        self._batches, self._plan, self._place = Batches(dataset, collate), plan, place
-        self.num_rows: int | None = len(dataset)
+        self._batches, self._plan, self._layout = CollatedDataset(rows, collate), plan, layout
+        self.num_rows: int | None = len(rows)
         self.total_steps = total_steps or sum(
             math.ceil(len(plan(epoch)) * min(epochs - epoch, 1)) for epoch in range(math.ceil(epochs))
         )
 
-    def steps(self, start: int = 0, position: Any = None) -> Steps:
-        place = self._place
-        planned = islice(enumerate(chain.from_iterable(map(self._plan, count()))), start, self.total_steps)
-        requests = ((step[slot], place.seed_for(number, slot)) for number, step in planned for slot in place.own_slots)
-        with closing(loaded(self._batches, place, requests)) as microbatches:
-            while step := list(islice(microbatches, place.accumulation)):
+    def steps(self, start: int = 0, state: LoaderState = None) -> Generator[list[B], None, None]:
+        layout = self._layout
+        all_steps = chain.from_iterable(self._plan(epoch) for epoch in count())
+        requests = (
+            (step[slot], layout.seed_for(number, slot))
+            for number, step in islice(enumerate(all_steps), start, self.total_steps)
+            for slot in layout.own_slots
+        )
+        with closing(load_in_workers(self._batches, layout, requests)) as batches:
+            while step := list(islice(batches, layout.accumulation)):
                 yield step
 
-    def position(self) -> None:
+    def state(self) -> LoaderState:
         return None
 
 
-class Batches(torch.utils.data.Dataset[Any]):
-    """Indexed by some rows and a seed, it gives what `collate` makes of them."""
+class CollatedDataset(torch.utils.data.Dataset[T]):
+    """Indexed by some row indices and a seed, it gives what `collate` makes of them."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any], int], Any]) -> None:
-        self._dataset, self._collate = dataset, collate
+    def __init__(self, rows: Sequence[Row], collate: Collate[T]) -> None:
+        self._rows, self._collate = rows, collate
 
-    def __getitem__(self, request: tuple[list[int], int]) -> Any:
+    def __getitem__(self, request: tuple[list[int], int]) -> T:
         indices, seed = request
-        fetch = getattr(self._dataset, "__getitems__", None)
-        return self._collate(fetch(indices) if fetch and indices else [self._dataset[index] for index in indices], seed)
+        if indices and hasattr(self._rows, "__getitems__"):  # A `Dataset` is quicker with all of them at once.
+            return self._collate(self._rows.__getitems__(indices), seed)
+        return self._collate([self._rows[index] for index in indices], seed)
 
 
-def loaded(
-    dataset: torch.utils.data.Dataset[Any], place: Placement, requests: Iterable[Any] | None = None
-) -> Generator[Any, None, None]:
+def load_in_workers(
+    dataset: torch.utils.data.Dataset[T], layout: ParallelLayout, requests: Iterable[object] | None = None
+) -> Generator[T, None, None]:
     """The dataset's items, in order. Close the generator to end its workers."""
+    prefetch_factor = None
+    if layout.num_workers:  # A step takes all its microbatches at once, so a whole step must be ready.
+        prefetch_factor = math.ceil(layout.accumulation / layout.num_workers) + 1
     loader = DataLoader(
         dataset,
         batch_size=None,
         sampler=requests,
         collate_fn=_unchanged,
-        num_workers=place.workers,
-        pin_memory=place.pin_memory,
-        # A step takes all its microbatches at once, so a whole step must be ready.
-        prefetch_factor=max(2, math.ceil(place.accumulation / place.workers) + 1) if place.workers else None,
-        worker_init_fn=_outlive_signals,
-        generator=torch.Generator(),
+        num_workers=layout.num_workers,
+        pin_memory=layout.pin_memory,
+        prefetch_factor=prefetch_factor,
+        worker_init_fn=_ignore_signals,
+        generator=torch.Generator(),  # so that starting it leaves the global random state alone
     )
-    iterator: Iterator[Any] = iter(loader)
+    iterator = iter(loader)
     try:
         yield from iterator
     finally:
-        # Left to the end of the process, they would be sent the SIGTERM that they ignore.
-        getattr(iterator, "_shutdown_workers", lambda: None)()
+        # Left to the end of the process, workers would be sent the SIGTERM that they ignore. There is no public way.
+        if hasattr(iterator, "_shutdown_workers"):
+            iterator._shutdown_workers()
 
 
-def _unchanged(item: Any) -> Any:
+def _unchanged(item: T) -> T:
     return item
 
 
-def _outlive_signals(_: int) -> None:
+def _ignore_signals(worker_id: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach every process, and the loop needs its workers until it has saved."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

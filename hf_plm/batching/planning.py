@@ -1,9 +1,10 @@
-"""Sharing out items among the batches of each step.
+"""Planning an epoch: which rows it holds, and how they are shared out among the batches of each step.
 
-Items are numbered in their shuffled order. Each function returns steps, and a step is one list of items for each
-replica. Only the last step may hold an empty list.
+Items are numbered in their shuffled order. A step is one list of items for each replica, and only the last
+step may hold an empty list. A checkpoint stores its step and not its rows, so these results may not change.
 """
 
+import math
 from bisect import bisect_left, insort
 from heapq import heappop, heappush, heapreplace
 from typing import NamedTuple
@@ -42,7 +43,9 @@ def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
     """
     tokens, tiles, rows = (column.tolist() for column in sizes)
     count = len(tokens)
-    keys = (sizes.tokens * count + np.arange(count)[::-1]).tolist()  # by length; among equals, the earliest last
+    # One integer for each item, which sorts by length and, among equals, puts the earliest last. Integers are several
+    # times quicker to sort and search than tuples. The item comes back as `last - key % count`.
+    keys = (sizes.tokens * count + np.arange(count)[::-1]).tolist()
     last = count - 1
     step_tokens, step_tiles, step_rows = (limit * replicas for limit in limits)
     placed = bytearray(count)
@@ -51,6 +54,7 @@ def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
     steps = []
 
     while oldest < count:
+        # The oldest items, until they would fill the step.
         due = []
         due_tokens = due_tiles = due_rows = 0
         item = oldest
@@ -95,6 +99,7 @@ def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
                 for batch in too_full:
                     heappush(batches, batch)
 
+        # Fill the gaps, always in the batch with the least work.
         while batches:
             work, replica, token_room, tile_room, row_room = heappop(batches)
             if not (end := bisect_left(waiting, (token_room + 1) * count)):
@@ -123,7 +128,9 @@ def padded_steps(sizes: Sizes, limits: Limits, replicas: int, random: np.random.
     block = np.arange(count) // (_SORTED_TOGETHER * replicas)
     # Blocks alternate direction, so that lengths are close across their edges too.
     steps = steps_in_order(sizes, limits, replicas, np.lexsort((np.where(block % 2, noisy, -noisy), block)).tolist())
-    full = len(steps) - (bool(steps) and not steps[-1][-1])
+    full = len(steps)
+    if steps and not steps[-1][-1]:  # A step with an empty batch stays last.
+        full -= 1
     return [steps[index] for index in random.permutation(full)] + steps[full:]
 
 
@@ -142,7 +149,7 @@ def steps_in_order(sizes: Sizes, limits: Limits, replicas: int, order: list[int]
     return [batches[start : start + replicas] for start in range(0, len(batches), replicas)]
 
 
-def stretched(steps: list[Step], count: int) -> list[Step]:
+def stretch_steps(steps: list[Step], count: int) -> list[Step]:
     """The same items in `count` steps, by halving the steps that hold the most items."""
     replicas = len(steps[0])
     while len(steps) < count:
@@ -154,3 +161,18 @@ def stretched(steps: list[Step], count: int) -> list[Step]:
         batches += [[] for _ in range(2 * replicas - len(batches))]
         steps[index : index + 1] = [batches[::2], batches[1::2]]
     return steps
+
+
+def mixed_rows(sizes: list[int], weights: list[float], seed: int, epoch: int) -> np.ndarray:
+    """An epoch's rows, among the sources joined end to end: as many as they hold together, in the weights' proportions.
+
+    Each source goes through shuffled passes of its own, across epochs, so no row comes again before all the others.
+    """
+    rows = []
+    for source, (start, size, weight) in enumerate(zip(np.cumsum([0, *sizes[:-1]]), sizes, weights, strict=True)):
+        per_epoch = sum(sizes) * weight / sum(weights)
+        first, last = round(epoch * per_epoch), round((epoch + 1) * per_epoch)
+        for source_epoch in range(first // size, math.ceil(last / size)):
+            order = np.random.default_rng([seed, source, source_epoch]).permutation(size)
+            rows.append(start + order[max(first - source_epoch * size, 0) : last - source_epoch * size])
+    return np.concatenate(rows)

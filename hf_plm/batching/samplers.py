@@ -1,30 +1,50 @@
 """`TokenBudgetSampler`: which rows travel together."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from datasets import Dataset
 from torch.utils.data import Sampler
 
-from hf_plm.batching.planning import Limits, Sizes, Step, packed_steps, padded_steps, steps_in_order, stretched
+from hf_plm.batching.planning import Limits, Sizes, Step, packed_steps, padded_steps, steps_in_order, stretch_steps
+from hf_plm.config import BatchConfig
 from hf_plm.data.columns import as_integers, column
 from hf_plm.errors import UsageError, require_at_least
 from hf_plm.processes import no_garbage_collection
+from hf_plm.processor.example import PREFIX_KEY_FIELD, PREFIX_LENGTH_FIELD, Example, Row
 
 
 class TokenBudgetSampler(Sampler[list[int]]):
     """Batches of row indices that hold at most `max_tokens`, for a `DataLoader`'s `batch_sampler`.
 
     Each row appears once an epoch, and every rank takes the same number of steps; in the last one, a rank's batch may
-    be empty. The order follows `seed` and `set_epoch`, and so may `len`. Without `packing`, padding counts as tokens.
+    be empty. The order follows `seed` and `set_epoch`, and so may `len`. The sampler already deals batches among
+    ranks, so do not pass its loader to `accelerator.prepare`.
 
-    `max_batch_tiles` caps the sum of `tiles`, and `max_rows` the rows, in a batch. With `max_tokens=None`, batches are
-    simply `max_rows` long. Rows with the same non-zero key in `prefixes` travel together, up to `max_group_size` at a
-    time, and their first `prefix_lengths` tokens and their tiles count once.
+    Args:
+        lengths (`Iterable[int]`): Each row's tokens.
+        max_tokens (`int`, *optional*, defaults to 16384): A batch's budget. With `None`, it has `max_rows` rows.
+        packing (`bool`, *optional*, defaults to `True`): Whether rows will be packed. If not, padding counts too.
+        num_replicas (`int`, *optional*, defaults to 1): The number of ranks.
+        rank (`int`, *optional*, defaults to 0): This process's rank.
+        seed (`int`, *optional*, defaults to 0): Decides the order. It must be the same on all ranks.
+        tiles (`Iterable[int]`, *optional*): Each row's tiles.
+        max_batch_tiles (`int`, *optional*): The most tiles in a batch.
+        max_rows (`int`, *optional*): The most rows in a batch.
+        prefixes (`Iterable[int]`, *optional*): A key for each row. Rows with the same non-zero key travel together.
+        prefix_lengths (`Iterable[int]`, *optional*): The tokens that such rows share. These and their tiles count once.
+        max_group_size (`int`, *optional*): The most rows that share one prefix.
 
-    The sampler already deals batches among ranks, so do not pass its loader to `accelerator.prepare`.
+    Example:
+
+    ```python
+    >>> sampler = TokenBudgetSampler([600, 400, 700, 300], max_tokens=1000)
+    >>> sorted(sorted(batch) for batch in sampler)
+    [[0, 1], [2, 3]]
+    ```
     """
 
     def __init__(
@@ -58,9 +78,9 @@ class TokenBudgetSampler(Sampler[list[int]]):
             raise UsageError("Sharing prefixes needs prefix_lengths, and packing.")
         self.packing, self.num_replicas, self.rank, self.seed = packing, num_replicas, rank, seed
         self._lengths = as_integers(lengths)
-        self._tiles, self._prefixes, self._prefix_lengths = (
-            self._per_row(one) for one in (tiles, prefixes, prefix_lengths)
-        )
+        self._tiles = self._per_row(tiles)
+        self._prefixes = self._per_row(prefixes)
+        self._prefix_lengths = self._per_row(prefix_lengths)
         self._limits = Limits(*(limit or sys.maxsize for limit in (max_tokens, max_batch_tiles, max_rows)))
         self._max_group_size = min(max_group_size or sys.maxsize, self._limits.rows)
         self._has_budget = max_tokens is not None
@@ -77,6 +97,11 @@ class TokenBudgetSampler(Sampler[list[int]]):
         return array
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and so the order. Call it before each one.
+
+        Args:
+            epoch (`int`): Its number, counting from 0.
+        """
         self._epoch = epoch
 
     def equalize(self, epochs: int) -> None:
@@ -109,7 +134,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
             else:
                 steps = padded_steps(sizes, self._limits, self.num_replicas, random)
             if steps:
-                steps = stretched(steps, self._min_steps)
+                steps = stretch_steps(steps, self._min_steps)
             indices, edges = rows.tolist(), starts.tolist()
             if len(indices) == len(edges) - 1:  # Groups of one; this is a second quicker for a million.
                 return [[[indices[group] for group in batch] for batch in step] for step in steps]
@@ -123,8 +148,9 @@ class TokenBudgetSampler(Sampler[list[int]]):
         return int(self._sizes(*self._groups(np.random.default_rng([self.seed, 0]))).tokens.sum())
 
     def _sizes(self, rows: np.ndarray, starts: np.ndarray) -> Sizes:
+        """Those of each group, with its prefix and its tiles counted once."""
         first, size = rows[starts[:-1]], np.diff(starts)
-        total = np.diff(np.append(0, self._lengths[rows].cumsum())[starts])
+        total = np.diff(np.append(0, self._lengths[rows].cumsum())[starts])  # the sum of each group's lengths
         return Sizes(total - (size - 1) * self._prefix_lengths[first], self._tiles[first], size)
 
     def _groups(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -148,21 +174,72 @@ class TokenBudgetSampler(Sampler[list[int]]):
         return np.array([row for group in groups for row in group]), np.cumsum([0, *map(len, groups)])
 
 
-def example_columns(examples: Any, share_prefix: bool) -> dict[str, Any]:
-    """The sampler's per-row arguments, from a prepared dataset or a list of examples."""
-    if isinstance(examples, list):
-        slim = [
-            {"length": one["length"], "tiles": one["tiles"], "pixel_values": {**one["pixel_values"], "data": None}}
-            for one in examples
-        ]
-        examples = Dataset.from_list(slim)
-    if "length" not in getattr(examples, "column_names", ()):
+class ExampleSizes(NamedTuple):
+    """What a sampler needs to know of each example."""
+
+    lengths: np.ndarray
+    tiles: np.ndarray
+    prefix_keys: np.ndarray
+    prefix_lengths: np.ndarray
+
+    @staticmethod
+    def of(examples: Dataset | Sequence[Row | Example]) -> "ExampleSizes":
+        if isinstance(examples, list):
+            parsed = (Example.from_row(row) for row in examples)
+            values = [(one.length, one.num_tiles, one.prefix_key, one.prefix_length) for one in parsed]
+            sizes = ExampleSizes(*np.array(values, np.int64).reshape(-1, 4).T)
+            if sizes.lengths.all():
+                return sizes
+        elif "length" in getattr(examples, "column_names", ()):
+            names = ("length", "tiles", PREFIX_KEY_FIELD, PREFIX_LENGTH_FIELD)
+            return ExampleSizes(*(column(examples, name).to_numpy() for name in names))
         raise UsageError("The dataset has no length column. Pass it through prepare_dataset first.")
-    columns = {"lengths": column(examples, "length"), "tiles": column(examples, "tiles")}
-    if share_prefix:
-        columns["prefixes"] = column(examples, "pixel_values", "prefix")
-        columns["prefix_lengths"] = column(examples, "pixel_values", "prefix_length")
-    return {name: values.to_numpy() for name, values in columns.items()}
+
+    def take(self, rows: np.ndarray) -> "ExampleSizes":
+        return ExampleSizes(*(values[rows] for values in self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchBudget:
+    """The settings that decide which examples make a microbatch, in the loop and in `PLMTrainer`."""
+
+    max_tokens: int | None
+    max_rows: int | None = None
+    max_batch_tiles: int | None = None
+    packing: bool = True
+    share_prefix: bool = False
+    max_group_size: int | None = None
+
+    @staticmethod
+    def from_config(config: BatchConfig, max_length: int) -> "BatchBudget":
+        """With no limit set, the budget is the smallest that holds any row."""
+        return BatchBudget(
+            max_tokens=config.max_tokens or (None if config.micro_batch_size else max_length),
+            max_rows=config.micro_batch_size,
+            max_batch_tiles=config.max_batch_tiles,
+            packing=config.packing,
+            share_prefix=config.share_prefix,
+            max_group_size=config.max_group_size,
+        )
+
+    def sampler(
+        self, examples: ExampleSizes | Dataset | Sequence[Row | Example], num_replicas: int, seed: int, rank: int = 0
+    ) -> TokenBudgetSampler:
+        sizes = examples if isinstance(examples, ExampleSizes) else ExampleSizes.of(examples)
+        return TokenBudgetSampler(
+            sizes.lengths,
+            self.max_tokens,
+            self.packing,
+            num_replicas,
+            rank,
+            seed,
+            tiles=sizes.tiles,
+            max_batch_tiles=self.max_batch_tiles,
+            max_rows=self.max_rows,
+            prefixes=sizes.prefix_keys if self.share_prefix else None,
+            prefix_lengths=sizes.prefix_lengths if self.share_prefix else None,
+            max_group_size=self.max_group_size,
+        )
 
 
 def _require_within(values: np.ndarray, limit: int, unit: str, setting: str, alternative: str) -> None:

@@ -1,25 +1,39 @@
 """Batches of plain token sequences: text, proteins, DNA."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
+from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Sampler, get_worker_info
+from transformers import PreTrainedTokenizerBase
 
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.data.columns import list_lengths
 from hf_plm.errors import UsageError, require_at_least, require_choice
+from hf_plm.processor.example import Row
 
-_MOST_WORKERS = 256
+_Ids = TypeVar("_Ids", Sequence[int], np.ndarray, torch.Tensor)
+
+_MAX_WORKERS = 256
 _MASKED, _REPLACED = 0.8, 0.1  # BERT's shares of the chosen tokens; the rest stay as they are
 
 
-def crop_seq(input_ids: Any, max_seq_len: int | None, *, generator: torch.Generator | None = None) -> Any:
-    """A uniformly random window of at most `max_seq_len` tokens, of a list, array or tensor."""
+def crop_seq(input_ids: _Ids, max_seq_len: int | None, *, generator: torch.Generator | None = None) -> _Ids:
+    """Take a uniformly random window of a sequence.
+
+    Args:
+        input_ids (`list`, `np.ndarray` or `torch.Tensor`): The sequence.
+        max_seq_len (`int` or `None`): The window's length. A sequence that is no longer is returned as it is.
+        generator (`torch.Generator`, *optional*): The source of randomness; by default, torch's global one.
+
+    Returns:
+        The window, of the same type as `input_ids`.
+    """
     require_at_least(1, max_seq_len=max_seq_len)
     if max_seq_len is None or len(input_ids) <= max_seq_len:
         return input_ids
@@ -29,17 +43,30 @@ def crop_seq(input_ids: Any, max_seq_len: int | None, *, generator: torch.Genera
 
 @dataclass
 class SequenceCollator:
-    """Crops each row's `input_ids` to a random window of `max_seq_len`, and pads on the right.
+    """A data collator for plain token sequences: it crops each to a random window, and pads on the right.
 
-    With `batch_by_tokens`, only a random subset of the rows is kept, so that the padded batch holds at most
-    `max_tokens`; `rows_left_out` counts the others. `mask_name` may be `pad_mask`; either way, 1 marks a real token.
+    Args:
+        tokenizer (`PreTrainedTokenizerBase`): The tokenizer that made the ids.
+        max_tokens (`int`, *optional*): The most tokens in a padded batch. It needs `batch_by_tokens`.
+        batch_by_tokens (`bool`, *optional*, defaults to `False`):
+            Keep only a random subset of the rows that fits `max_tokens`. `rows_left_out` counts the others.
+        max_seq_len (`int`, *optional*): The window's length.
+        objective (`str`, *optional*):
+            `"causal"` takes the rows' own labels, or else their ids. `"masked"` hides tokens as BERT does. The default
+            is `"causal"`, unless the tokenizer has a mask token: then only the rows' own labels are passed on.
+        mask_share (`float`, *optional*, defaults to 0.15): The share of tokens that `"masked"` predicts.
+        mask_name (`str`, *optional*, defaults to `"attention_mask"`): Or `"pad_mask"`. In both, 1 is a real token.
 
-    `objective` decides the labels: `causal` (the rows' own, or else their ids) or `masked` (`mask_share` of the tokens,
-    hidden as BERT does). Left unset, it is `causal`, unless the tokenizer has a mask token: then only the rows' own
-    labels are passed on.
+    Example:
+
+    ```python
+    >>> collator = SequenceCollator(PLMTokenizer.from_pretrained("facebook/Perception-LM-1B"))
+    >>> collator([{"input_ids": [5, 6, 7]}, {"input_ids": [8]}])["labels"].tolist()
+    [[5, 6, 7], [8, -100, -100]]
+    ```
     """
 
-    tokenizer: Any = field(repr=False)
+    tokenizer: PreTrainedTokenizerBase = field(repr=False)
     max_tokens: int | None = None
     batch_by_tokens: bool = False
     max_seq_len: int | None = None
@@ -67,16 +94,23 @@ class SequenceCollator:
         )
         everything = torch.arange(len(self.tokenizer))
         self._ordinary = everything[~torch.isin(everything, self._special)] if self.objective == "masked" else None
-        # A place for each loader worker.
-        self._left_out = torch.zeros(_MOST_WORKERS + 1, dtype=torch.long).share_memory_()
+        # In shared memory, with one counter for each loader worker.
+        self._left_out = torch.zeros(_MAX_WORKERS + 1, dtype=torch.long).share_memory_()
 
     @property
     def rows_left_out(self) -> int:
         return int(self._left_out.sum())
 
-    def __call__(
-        self, rows: Sequence[Mapping[str, Any]], generator: torch.Generator | None = None
-    ) -> dict[str, torch.Tensor]:
+    def __call__(self, rows: Sequence[Row], generator: torch.Generator | None = None) -> dict[str, torch.Tensor]:
+        """Make a batch.
+
+        Args:
+            rows (`list[dict]`): Each with `input_ids`, and perhaps `labels` and an `attention_mask`.
+            generator (`torch.Generator`, *optional*): The source of randomness; by default, torch's global one.
+
+        Returns:
+            `dict[str, torch.Tensor]`: `input_ids`, the mask and, as `objective` says, `labels`.
+        """
         longest = min(filter(None, (self.max_seq_len, self.max_tokens)), default=None)
         # Ids and labels side by side, so that one window crops both.
         pairs = [crop_seq(self._pair(row, index), longest, generator=generator) for index, row in enumerate(rows)]
@@ -90,10 +124,12 @@ class SequenceCollator:
         ids, labels = padded[..., 0].masked_fill(~real, filler), padded[..., 1].masked_fill(~real, IGNORE_INDEX)
         if self.objective == "masked":
             ids, labels = self._mask(ids, labels, generator)
-        has_labels = self.objective or "labels" in rows[0]
-        return {"input_ids": ids, self.mask_name: real.long(), **({"labels": labels} if has_labels else {})}
+        batch = {"input_ids": ids, self.mask_name: real.long()}
+        if self.objective or "labels" in rows[0]:
+            batch["labels"] = labels
+        return batch
 
-    def _pair(self, row: Mapping[str, Any], index: int) -> torch.Tensor:
+    def _pair(self, row: Row, index: int) -> torch.Tensor:
         if "input_ids" not in row:
             raise UsageError(f"Row {index} of the batch has the columns {list(row)}. Tokenize it into input_ids first.")
         ids = torch.as_tensor(row["input_ids"], dtype=torch.long)
@@ -115,7 +151,7 @@ class SequenceCollator:
         kept = int((widths * torch.arange(1, len(pairs) + 1) <= max_tokens).sum())
         if kept < len(pairs):
             worker = get_worker_info()
-            self._left_out[worker.id % _MOST_WORKERS + 1 if worker else 0] += len(pairs) - kept
+            self._left_out[worker.id % _MAX_WORKERS + 1 if worker else 0] += len(pairs) - kept
             warnings.warn(
                 "Rows that do not fit max_tokens are left out; rows_left_out counts them. "
                 "TokenBudgetSampler loses none.",
@@ -128,21 +164,33 @@ class SequenceCollator:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         assert self._ordinary is not None
         eligible = (labels != IGNORE_INDEX) & ~torch.isin(ids, self._special)
-        draw, fate = torch.rand(2, *ids.shape, generator=generator)
+        draw, treatment = torch.rand(2, *ids.shape, generator=generator)
         draw.masked_fill_(~eligible, 2)
         chosen = eligible & ((draw < self.mask_share) | (draw == draw.min()))  # At least one, or the loss would be 0/0.
         others = self._ordinary[torch.randint(len(self._ordinary), ids.shape, generator=generator)]
         hidden = torch.where(
-            fate < _MASKED, self.tokenizer.mask_token_id, torch.where(fate < _MASKED + _REPLACED, others, ids)
+            treatment < _MASKED, self.tokenizer.mask_token_id, torch.where(treatment < _MASKED + _REPLACED, others, ids)
         )
         return torch.where(chosen, hidden, ids), labels.masked_fill(~chosen, IGNORE_INDEX)
 
 
 class SequenceLengthSampler(Sampler[int]):
-    """Row indices by the length of `column`, keeping the dataset's order among equals."""
+    """Row indices in order of length, keeping the dataset's order among equals.
+
+    Args:
+        dataset (`Dataset` or `list[dict]`): The rows.
+        sort (`bool`, *optional*, defaults to `True`): With `False`, the order is the dataset's.
+        sample_len_ascending (`bool`, *optional*, defaults to `True`): Whether the shortest come first.
+        column (`str`, *optional*, defaults to `"input_ids"`): The column whose length counts.
+    """
 
     def __init__(
-        self, dataset: Any, sort: bool = True, sample_len_ascending: bool = True, *, column: str = "input_ids"
+        self,
+        dataset: Dataset | Sequence[Row],
+        sort: bool = True,
+        sample_len_ascending: bool = True,
+        *,
+        column: str = "input_ids",
     ) -> None:
         if not hasattr(dataset, "column_names"):
             lengths = np.array([len(row[column]) for row in dataset], dtype=np.int64)

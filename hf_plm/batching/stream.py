@@ -1,128 +1,121 @@
 """Training on data that is never stored: each loader worker reads its share, and packs it a buffer at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hf_plm.batching.batch import Microbatch
-from hf_plm.batching.loader import Collate, Placement, Steps, loaded
+from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.loader import LoaderState, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import TokenBudgetSampler
-from hf_plm.data.infinite import Cursor, EndlessSources
+from hf_plm.data.files import Shard
+from hf_plm.data.infinite import Cursor, InfiniteSources
 from hf_plm.data.rejects import nothing_usable
+from hf_plm.data.text import Record
 from hf_plm.errors import DataError, UsageError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoder import Encoder
 from hf_plm.processor.example import Example
+from hf_plm.storage import JsonDict
 
-_FRUITLESS_BUFFERS = 10
+_MAX_EMPTY_BUFFERS = 10
+_BUFFER, _BATCHES_GIVEN, _CURSORS = "buffer", "given", "cursors"  # keys of a worker's state, in checkpoints
 
 
-class StreamFeed:
+class _Item(NamedTuple):
+    batch: PackedBatch
+    worker: int
+    state: JsonDict | None
+
+
+@dataclass(kw_only=True)
+class StreamLoader(torch.utils.data.IterableDataset[_Item]):
     """The order depends on the number of ranks and workers, so a run resumes only with the same of each.
 
-    A position holds, for each worker, where its current buffer starts and how many of its batches were given. Resuming
+    Its state holds, for each worker, where the current buffer starts and how many of its batches were given. Resuming
     reads that buffer again, and skips whole files before it.
     """
 
-    def __init__(
-        self,
-        sources: EndlessSources,
-        processor: PLMProcessor,
-        make_sampler: Callable[..., TokenBudgetSampler],
-        place: Placement,
-        buffer_size: int,
-        total_steps: int,
-        collate: Collate,
-    ) -> None:
-        self.total_steps = total_steps
-        self.num_rows: int | None = None
-        self._place = place
-        self._stream = _Stream(sources, processor, collate, make_sampler, place, buffer_size)
-
-    def steps(self, start: int = 0, position: Any = None) -> Steps:
-        stream = self._stream
-        stream.states = position or [None] * stream.readers
-        stream.first_reader = start * self._place.accumulation % stream.readers
-        self._states = list(stream.states)
-        with closing(loaded(stream, self._place)) as items:
-            for _ in range(start, self.total_steps):
-                step = []
-                for microbatch, reader, state in islice(items, self._place.accumulation):
-                    self._states[reader] = state
-                    step.append(microbatch)
-                yield step
-
-    def position(self) -> Any:
-        return list(self._states)
-
-
-@dataclass
-class _Stream(torch.utils.data.IterableDataset[Any]):
-    sources: EndlessSources
+    sources: InfiniteSources
     processor: PLMProcessor
-    collate: Collate
-    make_sampler: Callable[..., TokenBudgetSampler]
-    place: Placement
+    collate: Callable[[Sequence[Example], int], PackedBatch]
+    make_sampler: Callable[[list[Example], int, int], TokenBudgetSampler]  # takes examples, slots and a seed
+    layout: ParallelLayout
     buffer_size: int
-    states: Any = None
-    first_reader: int = 0  # A loader always asks its first worker first, so a resumed run renumbers them.
+    total_steps: int
+    num_rows: int | None = None
+    _states: list[JsonDict | None] = field(default_factory=list)
+    _first_worker: int = 0  # A DataLoader always asks its first worker first, so a resumed run renumbers them.
 
     @property
-    def readers(self) -> int:
-        return max(self.place.workers, 1)
+    def _num_workers(self) -> int:
+        return max(self.layout.num_workers, 1)
 
-    def __iter__(self) -> Iterator[tuple[Microbatch, int, Any]]:
-        worker = torch.utils.data.get_worker_info()
-        reader = (self.first_reader + (worker.id if worker else 0)) % self.readers
+    def steps(self, start: int = 0, state: LoaderState = None) -> Generator[list[PackedBatch], None, None]:
+        self._states = list(state or [None] * self._num_workers)
+        self._first_worker = start * self.layout.accumulation % self._num_workers
+        with closing(load_in_workers(self, self.layout)) as items:
+            for _ in range(start, self.total_steps):
+                step = []
+                for item in islice(items, self.layout.accumulation):
+                    self._states[item.worker] = item.state
+                    step.append(item.batch)
+                yield step
+
+    def state(self) -> LoaderState:
+        return list(self._states)
+
+    def __iter__(self) -> Iterator[_Item]:
+        """This runs in a worker."""
+        info = torch.utils.data.get_worker_info()
+        worker = (self._first_worker + (info.id if info else 0)) % self._num_workers
         try:
-            for microbatch, state in self._microbatches(reader):
-                yield microbatch, reader, state
+            yield from self._items(worker)
         except UsageError as error:
             # Sent, not raised, so that the loop can stop every rank together.
             while True:
-                yield Microbatch({}, {}, 0, 0, fatal=error), reader, None
+                yield _Item(replace(self.collate([], 0), fatal_error=error), worker, None)
 
-    def _microbatches(self, reader: int) -> Iterator[tuple[Microbatch, Any]]:
-        shard = self.place.rank * self.readers + reader
-        state = self.states[reader] or {"buffer": 0, "given": 0, "cursors": [{} for _ in self.sources.weights]}
-        buffer, given = state["buffer"], state["given"]
-        cursors = [Cursor(**cursor) for cursor in state["cursors"]]
-        shards = self.place.ranks * self.readers
-        records = [self.sources.records(index, cursor, shard, shards) for index, cursor in enumerate(cursors)]
-        errors: list[DataError] = []
-        fruitless = 0
+    def _items(self, worker: int) -> Iterator[_Item]:
+        reader = self.layout.rank * self._num_workers + worker
+        num_readers = self.layout.world_size * self._num_workers
+        buffer, batches_given, cursors = 0, 0, [Cursor() for _ in self.sources.weights]
+        if state := self._states[worker]:
+            buffer, batches_given = state[_BUFFER], state[_BATCHES_GIVEN]
+            cursors = [Cursor.from_state_dict(cursor) for cursor in state[_CURSORS]]
+        streams = [self.sources.records(index, cursor, reader, num_readers) for index, cursor in enumerate(cursors)]
+        errors: list[DataError] = []  # They travel with the next batch.
+        empty_buffers = 0
         while True:
-            start = [asdict(cursor) for cursor in cursors]
-            seed = self.place.seed_for(shard, buffer)
-            examples = self._fill(records, seed, errors)
-            if shard == buffer == 0:
+            buffer_start = [cursor.state_dict() for cursor in cursors]
+            seed = self.layout.seed_for(reader, buffer)
+            examples = self._fill_buffer(streams, seed, errors)
+            if reader == buffer == 0:
                 self.sources.warn_of_unseen_columns()
-            fruitless = 0 if examples else fruitless + 1
-            if fruitless == _FRUITLESS_BUFFERS:
+            empty_buffers = 0 if examples else empty_buffers + 1
+            if empty_buffers == _MAX_EMPTY_BUFFERS:
                 raise nothing_usable("the stream", errors)
-            for index, batch in enumerate(self.make_sampler(examples, 1, seed) if examples else ()):
-                if index >= given:
-                    rows = [examples[row] for row in batch]
-                    microbatch = self.collate(rows, seed)
-                    shortened = sum(bool(row["shortened"]) for row in rows)
-                    yield (
-                        microbatch._replace(errors=(*errors, *microbatch.errors), shortened=shortened),
-                        {"buffer": buffer, "given": index + 1, "cursors": start},
-                    )
+            for index, rows in enumerate(self.make_sampler(examples, 1, seed) if examples else ()):
+                if index >= batches_given:
+                    batch = self.collate([examples[row] for row in rows], seed)
+                    batch.errors = (*errors, *batch.errors)
+                    batch.num_shortened = sum(bool(examples[row].shortened) for row in rows)
+                    yield _Item(batch, worker, {_BUFFER: buffer, _BATCHES_GIVEN: index + 1, _CURSORS: buffer_start})
                 errors = []
-            buffer, given = buffer + 1, 0
+            buffer, batches_given = buffer + 1, 0
 
-    def _fill(self, records: list[Iterator[Any]], seed: int, errors: list[DataError]) -> list[Example]:
-        encoder, weights, examples = Encoder(self.processor), np.array(self.sources.weights), []
+    def _fill_buffer(
+        self, streams: list[Iterator[tuple[Shard, Record]]], seed: int, errors: list[DataError]
+    ) -> list[Example]:
+        """Draw rows from the sources by weight. Bad rows are added to `errors`."""
+        encoder, weights, examples = self.processor.encoder(), np.array(self.sources.weights), []
         counts = np.random.default_rng(seed).multinomial(self.buffer_size, weights / weights.sum())
-        for source, count in zip(records, counts, strict=True):
-            for outcome in self.sources.take(source, count):
-                result = outcome if isinstance(outcome, DataError) else encoder.example_or_error(outcome[1])
+        for stream, count in zip(streams, counts, strict=True):
+            for row in self.sources.parser.parse_records(islice(stream, count)):
+                result = row if isinstance(row, DataError) else encoder.try_encode(row.conversation)
                 if isinstance(result, DataError):
                     errors.append(result)
                 else:

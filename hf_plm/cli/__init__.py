@@ -9,34 +9,34 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-from hf_plm import config
 from hf_plm.cli.arguments import Command, parse_settings
 from hf_plm.cli.preflight import preflight
-from hf_plm.errors import RanksFailed, UsageError, quoted, suggestion
-from hf_plm.processes import end_with_launcher, is_first_rank, is_rank, no_garbage_collection
-from hf_plm.terminal import inert
+from hf_plm.commands import configs
+from hf_plm.config import EvaluateConfig, TrainConfig
+from hf_plm.errors import RanksFailed, UsageError, escape, quoted, suggestion
+from hf_plm.processes import exit_with_launcher, is_launched_rank, is_main_process, no_garbage_collection
 from hf_plm.version import __version__
 
 COMMANDS = {
-    "demo": Command("Train a small model on shipped pictures, in a few minutes.", config.DemoConfig),
-    "check": Command(
-        "Find everything that is wrong with some data.", config.CheckConfig, ("data",), config.TrainConfig
-    ),
-    "inspect": Command("Show rows as the model will see them.", config.InspectConfig, ("data",), config.TrainConfig),
-    "prepare": Command("Save a prepared dataset for train.", config.PrepareConfig, ("data",)),
-    "train": Command("Train a PLM, a vision tower or a masked model.", config.TrainConfig),
-    "evaluate": Command("Measure a PLM's loss and answers on held-out data.", config.EvaluateConfig, ("data",)),
-    "generate": Command("Answer a question, or fill in masks.", config.GenerateConfig, ("prompt",)),
-    "convert": Command("Convert between Meta's layout and transformers'.", config.ConvertConfig, ("source", "target")),
+    "demo": Command("Train a small model on shipped pictures, in a few minutes.", configs.DemoConfig),
+    "check": Command("Find everything that is wrong with some data.", configs.CheckConfig, ("data",), TrainConfig),
+    "inspect": Command("Show rows as the model will see them.", configs.InspectConfig, ("data",), TrainConfig),
+    "prepare": Command("Save a prepared dataset for train.", configs.PrepareConfig, ("data",)),
+    "train": Command("Train a PLM, a vision tower or a masked model.", TrainConfig),
+    "evaluate": Command("Measure a PLM's loss and answers on held-out data.", EvaluateConfig, ("data",)),
+    "generate": Command("Answer a question, or fill in masks.", configs.GenerateConfig, ("prompt",)),
+    "convert": Command("Convert between Meta's layout and transformers'.", configs.ConvertConfig, ("source", "target")),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        arguments = sys.argv[1:]
+    name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "--version"):
         print(f"hf-plm {__version__}" if name == "--version" else _overview())
         return 0
-    end_with_launcher()
+    exit_with_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character should not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -46,25 +46,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         settings = parse_settings(f"hf-plm {name}", COMMANDS[name], rest)
         _set_up_logging()
-        if not is_rank():  # Ranks check together, later, so that a fault on one machine stops them all.
+        if not is_launched_rank():  # Ranks check together, later, so that a fault on one machine stops them all.
             preflight(settings)
-        return _imported(f"hf_plm.commands.{name}").run(settings)
+        return _import_command(f"hf_plm.commands.{name}").run(settings)
     except RanksFailed as error:
-        if error.status < 0:
-            print(f"Error: {error}", file=sys.stderr)
-        return 128 - error.status if error.status < 0 else error.status
+        if error.status >= 0:  # The ranks have printed their own message.
+            return error.status
+        print(f"Error: {error}", file=sys.stderr)
+        return 128 - error.status
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (UsageError, OSError) as error:
-        if is_first_rank() or not isinstance(error, UsageError):
-            print(inert(f"Error: {error}"), file=sys.stderr)
+        if is_main_process() or not isinstance(error, UsageError):
+            print(escape(f"Error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
 
 
-def _imported(name: str) -> ModuleType:
+def _import_command(name: str) -> ModuleType:
     """Importing torch and transformers makes a million lasting objects; scanning them for garbage takes seconds."""
     if "torch" in sys.modules:
         return import_module(name)
@@ -80,15 +81,15 @@ def _overview() -> str:
     return f"{usage}\n\n{commands}\nhf-plm COMMAND --help lists its options."
 
 
-class _InertHandler(logging.Handler):
+class _EscapingHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(inert(self.format(record)), file=sys.stderr)
+        print(escape(self.format(record)), file=sys.stderr)
 
 
 def _set_up_logging() -> None:
     logger = logging.getLogger("hf_plm")
-    logger.handlers = [_InertHandler()]
-    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
-    if not (sys.stderr.isatty() and is_first_rank()):  # In a log file, a progress bar is a page of noise.
+    logger.handlers = [_EscapingHandler()]
+    logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
+    if not (sys.stderr.isatty() and is_main_process()):  # In a log file, a progress bar is a page of noise.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

@@ -6,14 +6,16 @@ from dataclasses import Field, fields
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn, get_args
 
-import jsonargparse
+import yaml
 
+from hf_plm.config import Config, Data, flag
 from hf_plm.errors import UsageError, quoted, suggestion
-from hf_plm.run_folder import CONFIG
-from hf_plm.settings import Settings, flag
-from hf_plm.yaml_files import parse_yaml
+from hf_plm.run_folder import CONFIG_FILE
+from hf_plm.storage import parse_yaml
+
+Setting = Field[object]
 
 # What transformers, TRL and torchrun call these settings, where the likeliest spelling would mislead.
 _OTHER_NAMES = {
@@ -35,118 +37,151 @@ _OTHER_NAMES = {
     "max_length": ("max_seq_length", "cutoff_len"),
     "replication_factor": ("nproc", "nproc_per_node", "num_processes", "gpus"),
 }
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
 class Command(NamedTuple):
     summary: str
-    settings: type[Settings]
+    settings: type[Config]
     positionals: tuple[str, ...] = ()  # settings that may be given without their flag
-    shares_config_with: type[Settings] = Settings  # whose YAML files it takes too, passing over what it has no use for
+    shares_config_with: type[Config] = Config  # whose YAML files it also takes, ignoring the keys that it lacks
 
 
-def _meant(name: str, known: Collection[str]) -> str:
-    """Our name for a setting that has another elsewhere; otherwise the name itself."""
-    return next((ours for ours, others in _OTHER_NAMES.items() if name in others and ours in known), name)
-
-
-def _takes_many(item: Field[Any]) -> bool:
-    return item.type in (Any, list[str] | None)
-
-
-def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> Settings:
+def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> Config:
     known = {item.name: item for item in fields(command.settings)}
-    parser = _flag_parser(program, command.summary, known.values(), command.positionals)
-    namespace, unknown = parser.parse_known_args(arguments)
+    namespace, leftovers = _make_parser(program, command).parse_known_args(arguments)
     given = vars(namespace)
-    flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-    if flags:
-        hint = suggestion(flag(_meant(flags[0][2:].replace("-", "_"), known)), map(flag, known))
-        raise UsageError(f"{program} has no option {flags[0]}.{hint} --help lists them.")
+    for word in leftovers:
+        if word.startswith("--"):
+            unknown = word.partition("=")[0]
+            hint = suggestion(flag(_our_name(unknown[2:].replace("-", "_"), known)), map(flag, known))
+            raise UsageError(f"{program} has no option {unknown}.{hint} --help lists them.")
     for name in command.positionals:
-        if unknown and name not in given:
-            given[name], unknown = (unknown, []) if _takes_many(known[name]) else (unknown[0], unknown[1:])
-    if unknown:
+        if leftovers and name not in given:
+            if _takes_many(known[name]):
+                given[name], leftovers = leftovers, []
+            else:
+                given[name] = leftovers.pop(0)
+    if leftovers:
         raise UsageError(
-            f"{program} does not expect {quoted(unknown[0])}. Put its flag before it, and quote text with spaces."
+            f"{program} does not expect {quoted(leftovers[0])}. Put its flag before it, and quote text with spaces."
         )
     if given.get("resume") and "output_dir" in given and given.keys().isdisjoint(("config", "data")):
-        saved = Path(given["output_dir"], CONFIG).expanduser()
-        given |= {"config": str(saved)} if saved.is_file() else {}
+        saved = Path(given["output_dir"], CONFIG_FILE).expanduser()
+        if saved.is_file():
+            given["config"] = str(saved)
     if "config" in given:
-        keys = [*known, *(item.name for item in fields(command.shares_config_with))]
-        given = _read_config(given["config"], keys) | given
-    return command.settings(**{name: _typed(known[name], value) for name, value in given.items() if name in known})
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> Any:
-        raise UsageError(f"{message[0].upper()}{message[1:]}. {self.prog} --help lists the options.")
-
-
-def _flag_parser(
-    program: str, summary: str, known: Collection[Field[Any]], positionals: Sequence[str]
-) -> argparse.ArgumentParser:
-    usage = " ".join([program, *(name.upper() for name in positionals), "[options]"])
-    parser = _Parser(program, usage, summary, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        help="A YAML file of these options, or the name of a shipped one. Flags override it.",
-    )
-    groups: dict[tuple[str, ...], Any] = {(): parser}
-    has_tasks = any(item.name == "task" for item in known)
-    for item in known:
-        tasks = item.metadata["tasks"] if has_tasks else ()
-        if tasks not in groups:
-            groups[tasks] = parser.add_argument_group(f"with --task {' or '.join(tasks)}")
-        group, choices = groups[tasks], item.metadata["choices"]
-        help = item.metadata["help"] + (f" Default: {item.default}." if item.default else "")
-        if item.type is bool:
-            group.add_argument(flag(item.name), nargs="?", const=True, metavar="false", help=help)
-            group.add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false", help=argparse.SUPPRESS)
-        else:
-            many: dict[str, Any] = {"nargs": "+", "action": "extend"} if _takes_many(item) else {}
-            metavar = "|".join(choices) or item.name.rpartition("_")[2].upper()
-            group.add_argument(flag(item.name), metavar=metavar, help=help, **many)
-    return parser
+        given = _read_config(given["config"], [*known.values(), *fields(command.shares_config_with)]) | given
+    return command.settings(**{name: _convert(known[name], value) for name, value in given.items() if name in known})
 
 
 def shipped_configs() -> dict[str, Traversable]:
     return {path.name.removesuffix(".yaml"): path for path in (files("hf_plm.cli") / "configs").iterdir()}
 
 
-def _read_config(source: str, known: list[str]) -> dict[str, Any]:
+def _our_name(name: str, known: Collection[str]) -> str:
+    """Our name for a setting that has another elsewhere; otherwise the name itself."""
+    return next((ours for ours, others in _OTHER_NAMES.items() if name in others and ours in known), name)
+
+
+def _takes_many(item: Setting) -> bool:
+    return item.type in (Data | None, list[str] | None)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. {self.prog} --help lists the options.")
+
+
+def _make_parser(program: str, command: Command) -> argparse.ArgumentParser:
+    usage = " ".join([program, *(name.upper() for name in command.positionals), "[options]"])
+    parser = _Parser(program, usage, command.summary, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="A YAML file of these options, or the name of a shipped one. Flags override it.",
+    )
+    adders = {(): parser.add_argument}  # by the tasks that a section of the help is for
+    for item in fields(command.settings):
+        tasks = item.metadata["tasks"] if hasattr(command.settings, "task") else ()
+        if tasks not in adders:
+            adders[tasks] = parser.add_argument_group(f"with --task {' or '.join(tasks)}").add_argument
+        add_argument = adders[tasks]
+        flags = [flag(name) for name in (item.name, item.metadata["alias"]) if name]
+        help = item.metadata["help"] + (f" Default: {item.default}." if item.default else "")
+        metavar = "|".join(item.metadata["choices"]) or item.name.rpartition("_")[2].upper()
+        if _value_type(item) is bool:
+            add_argument(*flags, nargs="?", const=True, metavar="false", help=help)
+            add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false", help=argparse.SUPPRESS)
+        elif _takes_many(item):
+            add_argument(*flags, nargs="+", action="extend", metavar=metavar, help=help)
+        else:
+            add_argument(*flags, metavar=metavar, help=help)
+    return parser
+
+
+def _read_config(source: str, settings: list[Setting]) -> dict[str, object]:
+    """The values in a YAML file, a shipped config or inline YAML, by their settings' names."""
     shipped = shipped_configs()
     if source.startswith("{"):
         text = source.encode()
-    elif Path(source).is_file() or source in shipped:
-        text = (Path(source) if Path(source).is_file() else shipped[source]).read_bytes()
+    elif Path(source).is_file():
+        text = Path(source).read_bytes()
+    elif source in shipped:
+        text = shipped[source].read_bytes()
     else:
         raise UsageError(
             f"The config {source} is neither a file nor one of the shipped ones: {', '.join(sorted(shipped))}."
         )
-    values = {key.replace("-", "_"): value for key, value in parse_yaml(text, source).items()}
-    if unknown := [key for key in values if key not in known]:
-        hint = suggestion(_meant(unknown[0], known), known)
-        raise UsageError(f"{source} has the unknown key {quoted(unknown[0])}.{hint} --help lists them.")
+    known = [item.name for item in settings]
+    aliases = {item.metadata["alias"]: item.name for item in settings}
+    values: dict[str, object] = {}
+    for key, value in parse_yaml(text, source).items():
+        key = key.replace("-", "_")
+        name = aliases.get(key, key)
+        if name not in known:
+            hint = suggestion(_our_name(name, known), known)
+            raise UsageError(f"{source} has the unknown key {quoted(name)}.{hint} --help lists them.")
+        if name in values:
+            raise UsageError(f"{source} gives {name} twice, the second time as {quoted(key)}. Keep one.")
+        values[name] = value
     return values
 
 
-def _typed(item: Field[Any], value: Any) -> Any:
-    """The value in the field's type, from the text of a flag or of a YAML file."""
+def _value_type(item: Setting) -> object:
+    """The setting's type, without `| None`."""
+    return (get_args(item.type) or [item.type])[0]
+
+
+def _convert(item: Setting, value: object) -> object:
+    """The value in the setting's type, from the text of a flag or of a YAML file."""
     if value is None:
         return item.default
     if _takes_many(item):
         return [str(one) for one in (value if isinstance(value, list) else [value])]
-    if item.type in (str, str | None) and not isinstance(value, list | dict):
+    kind = _value_type(item)
+    if kind is str and not isinstance(value, list | dict):
         return str(value)
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=item.type)
+    if value in ("null", "~") and item.default is None:
+        return None
     try:
-        return parser.parse_object({"value": value}).value
-    except jsonargparse.ArgumentError:
-        expected = getattr(item.type, "__args__", [item.type])[0]
-        words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-        raise UsageError(
-            f"{item.name} is {quoted(value)}. It must be {words.get(expected, 'a mapping, as in {a: b}')}."
-        ) from None
+        return _parse_value(kind, value)
+    except (ValueError, yaml.YAMLError):
+        expected = next((name for one, name in _TYPE_NAMES.items() if one is kind), "a mapping, as in {a: b}")
+        raise UsageError(f"{item.name} is {quoted(value)}. It must be {expected}.") from None
+
+
+def _parse_value(kind: object, value: object) -> object:
+    """Raises `ValueError` if the value is not of this kind."""
+    text = str(value)
+    if kind is int:
+        return int(text, 0 if text.startswith("0x") else 10)
+    if kind is float:
+        return float(text.replace(".inf", "inf"))  # That is how YAML writes it.
+    if kind is bool and isinstance(parsed := yaml.safe_load(text), bool):
+        return parsed
+    if kind == dict[str, str]:
+        mapping = parse_yaml(text.encode(), text) if isinstance(value, str) else value
+        if isinstance(mapping, dict) and all(isinstance(one, str) for one in mapping.values()):
+            return mapping
+    raise ValueError(text)

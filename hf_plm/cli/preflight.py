@@ -1,45 +1,44 @@
-"""Slips that can be found in a moment, before the seconds that importing torch and transformers takes.
+"""Mistakes that can be found in a moment, before the seconds that importing torch and transformers takes.
 
 Callers from Python meet the same checks where the data, model or folder is opened.
 """
 
 from pathlib import Path
-from typing import Any
 
-from hf_plm.config import CheckConfig, ConvertConfig, DataConfig, GenerateConfig, PrepareConfig, TrainConfig
-from hf_plm.data.mixes import ingredients
+from hf_plm.commands.configs import CheckConfig, ConvertConfig, GenerateConfig, PrepareConfig
+from hf_plm.config import Config, Data, DataConfig, TrainConfig, required
+from hf_plm.data.sources import parse_sources
 from hf_plm.errors import UsageError
 from hf_plm.hub import find_file
 from hf_plm.run_folder import require_finished, require_free
-from hf_plm.settings import Settings
-from hf_plm.storage import require_unused
+from hf_plm.storage import require_empty
 
 
-def preflight(settings: Settings) -> None:
+def preflight(settings: Config) -> None:
     match settings:
         case TrainConfig():
-            if not settings.is_trial:
+            if not settings.is_dry_run:
                 _check_data(settings, settings.eval_data)
-                require_free(Path(settings.required("output_dir")), settings)
-            _check_models(settings.required("model"), settings.vision_model)
+                require_free(Path(required(settings.output_dir, "output_dir")), settings)
+            _check_models(required(settings.model, "model"), settings.vision_model)
         case CheckConfig(json=True):  # There, a wrong path belongs in the report.
             pass
         case DataConfig():
             if isinstance(settings, PrepareConfig):
-                require_unused(Path(settings.required("output_dir")))
+                require_empty(Path(required(settings.output_dir, "output_dir")))
             _check_data(settings)
             _check_models(settings.model, settings.vision_model)
         case GenerateConfig():
             _check_question(settings)
-            _check_models(settings.required("model"), settings.vision_model)
+            _check_models(required(settings.model, "model"), settings.vision_model)
         case ConvertConfig():
-            _check_models(settings.required("source"))
-            require_unused(Path(settings.required("target")))
+            _check_models(required(settings.source, "source"))
+            require_empty(Path(required(settings.target, "target")))
 
 
-def _check_data(settings: DataConfig, held_out: Any = None) -> None:
-    for data in filter(None, (settings.required("data"), held_out)):
-        ingredients(data, settings.datasets_yaml)
+def _check_data(settings: DataConfig, eval_data: Data | None = None) -> None:
+    for data in filter(None, (required(settings.data, "data"), eval_data)):
+        parse_sources(data, settings.datasets_yaml)
 
 
 def _check_models(*models: str | None) -> None:
@@ -51,7 +50,7 @@ def _check_models(*models: str | None) -> None:
 def _check_question(settings: GenerateConfig) -> None:
     if settings.prompt is None and settings.image and len(settings.image) > 1:
         raise UsageError("prompt is not set: --image takes all the words after it. Put --prompt before the question.")
-    settings.required("prompt")
+    required(settings.prompt, "prompt")
     for path in filter(None, (*(settings.image or ()), settings.video)):
         if not Path(path).expanduser().exists():
             raise UsageError(f"The file {path!r} does not exist. Check the path.")

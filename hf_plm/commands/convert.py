@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from hf_plm.config import ConvertConfig
+from hf_plm.commands.configs import ConvertConfig
+from hf_plm.config import required
 from hf_plm.models.convert import convert
 
 
 def run(config: ConvertConfig) -> int:
-    layout = convert(config.required("source"), Path(config.required("target")), config.to)
+    layout = convert(required(config.source, "source"), Path(required(config.target, "target")), config.to)
     owner = "Meta's" if layout == "meta" else "transformers'"
     print(f"Wrote {config.target} in {owner} layout.")
     return 0

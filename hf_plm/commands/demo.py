@@ -7,19 +7,18 @@ import shutil
 import sys
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+from hf_plm.commands.configs import DemoConfig
 from hf_plm.commands.evaluate import evaluate
 from hf_plm.commands.train import train
-from hf_plm.config import DemoConfig, EvaluateConfig, TrainConfig
-from hf_plm.errors import UsageError
-from hf_plm.storage import require_unused
-from hf_plm.terminal import inert
+from hf_plm.config import EvaluateConfig, TrainConfig
+from hf_plm.errors import UsageError, escape
+from hf_plm.storage import JsonDict, require_empty
 
 CLASSES = ("T-shirt", "Trousers", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 QUESTION = "What is this?"
@@ -31,25 +30,25 @@ def run(config: DemoConfig) -> int:
     folder = Path(config.output_dir)
     data, trained = folder / "data", folder / "model"
     if not (data / _NOTICE).exists():  # An earlier demo may be replaced, and nothing else.
-        require_unused(folder, "Choose another output_dir.")
+        require_empty(folder, "Choose another output_dir.")
     _download(config.model, config.vision_model)
     write_dataset(data)
     print(f"Wrote a dataset to {data}. To train on your own, copy its pattern: each line of train.jsonl is like")
     print(" ", (data / "train.jsonl").read_text().partition("\n")[0])
 
     # A small picture needs few tokens: 112 pixels are 8 × 8 patches, pooled to 2 × 2.
-    parts: dict[str, Any] = {
+    parts: JsonDict = {
         "model": config.model,
         "vision_model": config.vision_model,
         "tile_size": 112,
         "pooling_ratio": 4,
         "tiling": "vanilla",
     }
-    precision = "auto" if torch.cuda.is_available() else "bf16" if _cpu_has_bf16() else "fp32"
+    precision = "bf16" if not torch.cuda.is_available() and _cpu_has_bf16() else "auto"
 
-    def accuracy(when: str, **model: Any) -> str:
+    def accuracy(when: str, model: JsonDict) -> str:
         predictions = str(folder / f"{when}.jsonl")
-        options: dict[str, Any] = {
+        options: JsonDict = {
             "data": data / "test.jsonl",
             "precision": precision,
             "batch_size": 50,
@@ -59,7 +58,7 @@ def run(config: DemoConfig) -> int:
         results = evaluate(EvaluateConfig(**model, **options, predictions=predictions))
         return f"Accuracy {when}: {results['exact_match']:.0%}"
 
-    print(accuracy("before", **parts), flush=True)
+    print(accuracy("before", parts), flush=True)
     result = train(
         TrainConfig(
             **parts,
@@ -78,10 +77,10 @@ def run(config: DemoConfig) -> int:
     )
     if result.interrupted:
         return 128 + result.interrupted
-    print(accuracy("after", model=str(trained)))
+    print(accuracy("after", {"model": str(trained)}))
     for line in (folder / "after.jsonl").read_text(encoding="utf-8").splitlines()[:_ANSWERS_SHOWN]:
         record = json.loads(line)
-        print(inert(f"  {record['origin']}: {record['prediction']!r}, expected {record['answers'][0]!r}"))
+        print(escape(f"  {record['origin']}: {record['prediction']!r}, expected {record['answers'][0]!r}"))
     command = [
         "hf-plm",
         "generate",
@@ -133,7 +132,7 @@ def _download(*models: str) -> None:
 
 def _cpu_has_bf16() -> bool:
     """Elsewhere bf16 is emulated, and slower than float32."""
-    return any(getattr(torch.cpu, name, bool)() for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
 
 
 def _as_typed(command: list[str]) -> str:

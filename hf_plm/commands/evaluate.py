@@ -9,39 +9,43 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from datasets import Dataset, concatenate_datasets
+from transformers import PerceptionLMForConditionalGeneration
 
-from hf_plm.batching.loader import Batches, Placement, loaded
-from hf_plm.config import EvaluateConfig
+from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
+from hf_plm.batching.samplers import BatchBudget
+from hf_plm.config import EvaluateConfig, required
 from hf_plm.data.columns import column
-from hf_plm.data.rejects import skips, write_rejects
+from hf_plm.data.prepare import load_examples
+from hf_plm.data.rejects import write_rejects
+from hf_plm.data.sources import ReadOptions, parse_sources
 from hf_plm.errors import DataError, UsageError
-from hf_plm.generation.prompts import Prompt, answer_batch, last_prompts
-from hf_plm.generation.scores import scores
-from hf_plm.models.attention import packed_attention_in
-from hf_plm.processes import is_first_rank
+from hf_plm.generation.answers import Question, generate_answers, last_questions
+from hf_plm.generation.scores import SCORES, score_answer
+from hf_plm.models.attention import use_packed_attention
+from hf_plm.processes import is_main_process
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import Example
-from hf_plm.tasks.base import evaluation_feed
-from hf_plm.tasks.loading import data_sources, open_examples, open_model, open_processor
-from hf_plm.tasks.sft import conversation_loss
-from hf_plm.tasks.sft.data import collate_for, sampler_for
-from hf_plm.training import step as stepping
-from hf_plm.training.distributed import first_rank_first, placement, start_accelerator
+from hf_plm.processor.example import Row
+from hf_plm.storage import JsonDict
+from hf_plm.tasks.base import eval_loader
+from hf_plm.tasks.loading import load_plm, load_processor
+from hf_plm.tasks.sft.data import ConversationCollator
+from hf_plm.training.distributed import main_process_first, parallel_layout, start_accelerator
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
-from hf_plm.training.memory import halve_frozen_matrices
-from hf_plm.training.task import Objective
+from hf_plm.training.loss import next_token_loss
+from hf_plm.training.model_setup import cast_frozen_to_bf16
+from hf_plm.training.step import evaluate_loss, with_progress
+from hf_plm.training.task import ModelWithLoss
 
 logger = logging.getLogger(__name__)
 
 
 def run(config: EvaluateConfig) -> int:
     results = evaluate(config)
-    if not hand_to_launcher(results) and is_first_rank():
+    if not hand_to_launcher(results) and is_main_process():
         print(json.dumps(results, indent=2))
         if config.generate:
             print(f"Each answer is in {config.predictions}.", file=sys.stderr)
@@ -49,26 +53,41 @@ def run(config: EvaluateConfig) -> int:
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, float]:
-    """Loss, perplexity and token accuracy; and exact match, ANLS and relaxed accuracy of each row's last answer."""
-    config.required("model")
-    mix, predictions = data_sources(config), Path(config.predictions)
+    """Measure a PLM's loss on held-out rows, and generate and score the last answer of each.
+
+    Args:
+        config (`EvaluateConfig`): The settings. Each answer is written to `config.predictions`.
+
+    Returns:
+        `dict[str, float]`: `rows`, `loss`, `perplexity` and `token_accuracy`; with `config.generate`, also
+        `exact_match`, `anls` and `relaxed_accuracy`.
+
+    Example:
+
+    ```python
+    >>> results = evaluate(EvaluateConfig(model="facebook/Perception-LM-1B", data="train.jsonl", max_new_tokens=8))
+    >>> accuracy = results["exact_match"]
+    ```
+    """
+    required(config.model, "model")
+    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+    predictions = Path(config.predictions)
     if config.generate:
         _require_replaceable(predictions)
     if should_launch(config):
         return launch("evaluate", config)
     accelerator = start_accelerator(config.precision)
-    place, rejects = placement(accelerator, config), predictions.with_suffix(".rejects.jsonl")
-
-    def open_all() -> tuple[PLMProcessor, Dataset, Any]:
-        processor = open_processor(config, for_weights=True)
-        sources = [open_examples(config, [one], processor, rejects, quiet=place.rank > 0).examples for one in mix]
-        return processor, concatenate_datasets(sources), open_model(config, processor).requires_grad_(False).eval()
-
-    processor, examples, model = first_rank_first(accelerator, open_all)
+    rejects = predictions.with_suffix(".rejects.jsonl")
+    with main_process_first(accelerator):
+        processor = load_processor(config, for_weights=True)
+        options, quiet = ReadOptions.from_config(config), not accelerator.is_main_process
+        datasets = [load_examples([source], processor, options, rejects, quiet).examples for source in sources]
+        model = load_plm(config, processor).requires_grad_(False).eval()
     if accelerator.mixed_precision == "bf16":
-        halve_frozen_matrices(model)
+        cast_frozen_to_bf16(model)
     model.to(accelerator.device)
-    evaluation = _Evaluation(accelerator, place, config, model, processor, examples)
+    layout = parallel_layout(accelerator, config)
+    evaluation = _Evaluation(accelerator, layout, config, model, processor, concatenate_datasets(datasets))
     results = evaluation.losses(rejects)
     if config.generate:
         records = evaluation.answers()
@@ -76,7 +95,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
             predictions.parent.mkdir(parents=True, exist_ok=True)
             with predictions.open("w", encoding="utf-8") as stream:
                 stream.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        results |= {name: sum(record[name] for record in records) / len(records) for name in scores("", [""])}
+        results |= {name: sum(record[name] for record in records) / len(records) for name in SCORES}
     return results
 
 
@@ -94,54 +113,55 @@ def _require_replaceable(path: Path) -> None:
 @dataclass
 class _Evaluation:
     accelerator: Accelerator
-    place: Placement
+    layout: ParallelLayout
     config: EvaluateConfig
-    model: Any
+    model: PerceptionLMForConditionalGeneration
     processor: PLMProcessor
     examples: Dataset
 
     def losses(self, rejects: Path) -> dict[str, float]:
-        config, processor = self.config, self.processor
-        planner = partial(sampler_for, config, processor)
-        feed = evaluation_feed(self.examples, collate_for(config, processor), planner, self.place)
-        objective = Objective(self.model, partial(conversation_loss, processor)).eval()
+        budget = BatchBudget.from_config(self.config, self.processor.max_length)
+        loader = eval_loader(self.examples, ConversationCollator(self.processor, budget), budget.sampler, self.layout)
         bad_rows: list[DataError] = []
-        skipped = bad_rows.extend if skips(config.on_error) else None
-        with packed_attention_in(self.model) if config.packing else nullcontext():
-            means = stepping.evaluate(self.accelerator, objective, feed, skipped)
+        on_skipped = bad_rows.extend if self.config.on_error == "skip" else None
+        with use_packed_attention(self.model) if budget.packing else nullcontext():
+            model_with_loss = ModelWithLoss(self.model, next_token_loss).eval()
+            means = evaluate_loss(self.accelerator, model_with_loss, loader, on_skipped)
         if bad_rows and self.accelerator.is_main_process:
             write_rejects(rejects, "evaluation", bad_rows)
             logger.warning("%d more rows proved unreadable, and are in %s", len(bad_rows), rejects)
         return {
             "rows": len(self.examples) - len(bad_rows),
             "loss": means["loss"],
-            "perplexity": math.exp(min(means["loss"], 700)),
+            "perplexity": math.exp(min(means["loss"], 700)),  # Any more would overflow.
             "token_accuracy": means["accuracy"],
         }
 
-    def answers(self) -> list[dict[str, Any]]:
+    def answers(self) -> list[JsonDict]:
         """A record for each row, in the data's order. The batches are the same with any number of ranks."""
-        place, size = self.place, self.config.batch_size
-        order = (
-            column(self.examples, "length").to_numpy().argsort(stable=True).tolist()[::-1]
-        )  # so there is little padding
-        own = [order[start : start + size] for start in range(0, len(order), size)][place.rank :: place.ranks]
-        asked = loaded(Batches(self.examples, partial(_prompts, self.processor)), place, [(rows, 0) for rows in own])
-        shown = stepping.with_progress(self.accelerator, asked, "Answering", len(own))
+        layout, size = self.layout, self.config.batch_size
+        # Longest first, so that a batch has little padding.
+        order = column(self.examples, "length").to_numpy().argsort(stable=True).tolist()[::-1]
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        own = batches[layout.rank :: layout.world_size]
+        dataset = CollatedDataset(self.examples, partial(_collate_questions, self.processor))
         records = []
-        with closing(asked), self.accelerator.autocast():
-            for (inputs, prompts), rows in zip(shown, own, strict=True):
-                answers = (
-                    answer_batch(self.model, self.processor, inputs, self.config.max_new_tokens) if prompts else []
-                )
-                records += [(rows[one.row], _record(one, answer)) for one, answer in zip(prompts, answers, strict=True)]
+        with closing(load_in_workers(dataset, layout, [(rows, 0) for rows in own])) as loaded:
+            for questions, rows in zip(
+                with_progress(self.accelerator, loaded, "Answering", len(own)), own, strict=True
+            ):
+                prompts = [question.prompt for question in questions]
+                with self.accelerator.autocast():
+                    answers = generate_answers(self.model, self.processor, prompts, self.config.max_new_tokens)
+                for question, answer in zip(questions, answers, strict=True):
+                    records.append((rows[question.row], _record(question, answer)))
         return [record for _, record in sorted(gather_object(records), key=lambda item: item[0])]
 
 
-def _prompts(processor: PLMProcessor, rows: Sequence[Example], seed: int) -> tuple[dict[str, Any], list[Prompt]]:
-    return last_prompts(processor, rows)
+def _collate_questions(processor: PLMProcessor, rows: Sequence[Row], seed: int) -> list[Question]:
+    return last_questions(processor, rows)
 
 
-def _record(prompt: Prompt, answer: str) -> dict[str, Any]:
-    record = {"origin": prompt.origin, "prompt": prompt.text, "prediction": answer, "answers": prompt.answers}
-    return record | scores(answer, prompt.answers)
+def _record(question: Question, answer: str) -> JsonDict:
+    record = {"origin": question.origin, "prompt": question.text, "prediction": answer, "answers": question.answers}
+    return record | score_answer(answer, question.answers)

@@ -1,92 +1,110 @@
 """`generate`: answers from Python, and one streamed to the terminal."""
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, PerceptionLMForConditionalGeneration, TextStreamer
 
-from hf_plm.config import GenerateConfig
+from hf_plm.commands.configs import GenerateConfig
+from hf_plm.config import required
 from hf_plm.conversation import Conversation
-from hf_plm.data.mixes import Ingredient
-from hf_plm.data.outcomes import ReadOptions, outcomes, parts_in
+from hf_plm.data.files import list_shards
+from hf_plm.data.parse import RowParser
 from hf_plm.data.shapes import with_blank_answer
+from hf_plm.data.sources import DataSource, ReadOptions
 from hf_plm.decoding import masked_decode
-from hf_plm.errors import DataError, UsageError, require_at_least
-from hf_plm.generation.prompts import answer_batch, prompt_batch
-from hf_plm.models.masked import is_masked_model, load_masked_model
+from hf_plm.errors import DataError, UsageError, escape, require_at_least
+from hf_plm.generation.answers import encode_prompts, generate_answers
 from hf_plm.processor import PLMProcessor
-from hf_plm.tasks.loading import open_model, open_processor
-from hf_plm.terminal import inert
+from hf_plm.storage import PathLike
+from hf_plm.tasks.loading import load_plm, load_processor
+from hf_plm.tasks.masked_lm import is_masked_model, load_masked_model
 
 
 def generate(
-    model: Any,
+    model: PerceptionLMForConditionalGeneration,
     processor: PLMProcessor,
-    questions: Sequence[str | Mapping[str, Any]],
+    questions: Sequence[str | Mapping[str, object]],
     *,
     batch_size: int = 8,
     max_new_tokens: int = 256,
-    media_root: str | os.PathLike[str] | None = None,
-    **options: Any,
+    media_root: PathLike | None = None,
+    **options: object,
 ) -> list[str]:
-    """An answer to each question: a string, or a row in any shape, such as `{"question": …, "image": …}`.
+    """Answer questions about text, pictures or videos.
 
-    A row's last answer, if it has one, is left out of its prompt. Answers are greedy unless `options`, which go to
-    `model.generate`, say otherwise.
+    Args:
+        model (`PerceptionLMForConditionalGeneration`): The model, on any device.
+        processor (`PLMProcessor`): Its processor.
+        questions (`list[str | dict]`):
+            Each a string, or a row in any known shape. A row's last answer, if it has one, is left out of its prompt.
+        batch_size (`int`, *optional*, defaults to 8): The questions answered at once.
+        max_new_tokens (`int`, *optional*, defaults to 256): The longest answer.
+        media_root (`str` or `os.PathLike`, *optional*): Where media paths start; by default, the working folder.
+        **options: Passed to `model.generate`. Answers are greedy unless these say otherwise.
+
+    Returns:
+        `list[str]`: An answer to each question.
+
+    Example:
+
+    ```python
+    >>> name = "facebook/Perception-LM-1B"
+    >>> model, processor = load_model(name), PLMProcessor.from_pretrained(name)
+    >>> (answer,) = generate(model, processor, [{"question": "What is this?", "image": "a.jpg"}], max_new_tokens=8)
+    ```
     """
     require_at_least(1, batch_size=batch_size)
     if isinstance(questions, str | Mapping):
         raise UsageError("questions is one question. Put it in a list.")
-    prompts = _prompts(questions, media_root)
-    batches = (
-        prompt_batch(processor, prompts[start : start + batch_size]) for start in range(0, len(prompts), batch_size)
-    )
-    return [answer for batch in batches for answer in answer_batch(model, processor, batch, max_new_tokens, **options)]
+    conversations, answers = _parse_questions(questions, media_root), []
+    for start in range(0, len(conversations), batch_size):
+        prompts = encode_prompts(processor, conversations[start : start + batch_size])
+        answers += generate_answers(model, processor, prompts, max_new_tokens, **options)
+    return answers
 
 
-def _prompts(
-    questions: Sequence[str | Mapping[str, Any]], media_root: str | os.PathLike[str] | None = None
+def _parse_questions(
+    questions: Sequence[str | Mapping[str, object]], media_root: PathLike | None
 ) -> list[Conversation]:
     rows = [with_blank_answer({"question": one} if isinstance(one, str) else one) for one in questions]
-    reading, prompts = ReadOptions(media_root), []
-    for outcome in outcomes(parts_in([Ingredient(rows)], reading), reading):
-        if isinstance(outcome, DataError):
-            raise outcome
-        messages = list(outcome[1].messages)
+    options, conversations = ReadOptions(media_root=media_root), []
+    for row in RowParser(options).parse_shards(list_shards([DataSource(rows)], options)):
+        if isinstance(row, DataError):
+            raise row
+        messages = list(row.conversation.messages)
         while messages and messages[-1].role == "assistant":
             messages.pop()
-        prompts.append(outcome[1]._replace(messages=tuple(messages)))
-    return prompts
+        conversations.append(row.conversation._replace(messages=tuple(messages)))
+    return conversations
 
 
 def run(config: GenerateConfig) -> int:
-    source, question = config.required("model"), config.required("prompt")
+    source, question = required(config.model, "model"), required(config.prompt, "prompt")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if is_masked_model(source):
-        print(inert(_fill_masks(config, source, question, device)))
+        print(escape(_fill_masks(config, source, question, device)))
         return 0
-    processor = open_processor(config, for_weights=True)
+    processor = load_processor(config, for_weights=True)
     row = {name: getattr(config, name) for name in ("image", "video", "start_time", "end_time", "system")}
-    (prompt,) = _prompts([{"question": question, **row}])
+    (conversation,) = _parse_questions([{"question": question, **row}], None)
     try:
-        batch = prompt_batch(processor, [prompt._replace(origin="")])  # before the weights load
+        prompts = encode_prompts(processor, [conversation._replace(origin="")])  # before the weights load
     except DataError as error:
         if error.cause.startswith("unreadable"):  # Its remedy speaks of rows.
             error.remedy = "Give pictures with --image, and a video with --video."
         raise
-    model = open_model(config, processor, dtype="auto" if device == "cuda" else torch.float32).to(device)
+    model = load_plm(config, processor, dtype="auto" if device == "cuda" else torch.float32).to(device)
     torch.manual_seed(config.seed)
     sampling = {"do_sample": True, "temperature": config.temperature} if config.temperature else {}
-    streamer = _InertStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    answer_batch(model, processor, batch, config.max_new_tokens, streamer=streamer, **sampling)
+    streamer = _EscapingStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    generate_answers(model, processor, prompts, config.max_new_tokens, streamer=streamer, **sampling)
     return 0
 
 
-class _InertStreamer(TextStreamer):
+class _EscapingStreamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(inert(text), stream_end)
+        super().on_finalized_text(escape(text), stream_end)
 
 
 def _fill_masks(config: GenerateConfig, source: str, prompt: str, device: str) -> str:

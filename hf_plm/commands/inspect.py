@@ -4,19 +4,20 @@ import logging
 from itertools import islice
 from pathlib import Path
 
-import pyarrow.compute as pc
-
-from hf_plm.config import InspectConfig
+from hf_plm.commands.configs import InspectConfig
+from hf_plm.config import required
 from hf_plm.conversation import conversations_in
 from hf_plm.data.columns import column
-from hf_plm.data.prepare import prepare_rows
+from hf_plm.data.prepare import encode_rows
+from hf_plm.data.read import read_rows
 from hf_plm.data.rejects import nothing_usable
+from hf_plm.data.sources import ReadOptions, parse_sources
 from hf_plm.errors import UsageError
+from hf_plm.reports.check import histogram
 from hf_plm.reports.console import print_rows
-from hf_plm.reports.histogram import histogram
 from hf_plm.reports.page import render_page
 from hf_plm.reports.rows import view_row
-from hf_plm.tasks.loading import data_sources, processor_for_reports, rows_for_reports
+from hf_plm.tasks.loading import processor_for_reports
 
 logger = logging.getLogger(__name__)
 
@@ -24,14 +25,17 @@ _ERRORS_SHOWN = 5
 
 
 def run(config: InspectConfig) -> int:
-    mix = data_sources(config)
-    processor, rows = processor_for_reports(config), rows_for_reports(config, mix)
+    sources, options = (
+        parse_sources(required(config.data, "data"), config.datasets_yaml),
+        ReadOptions.from_config(config),
+    )
+    processor, rows = processor_for_reports(config), read_rows(sources, options)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())
-    numbers = pc.extract_regex(column(rows.dataset, "origin"), r", row (?P<row>\d+)").flatten()[0].cast("int64")
-    first = pc.index(pc.greater_equal(numbers, config.start), True).as_py()
-    if first < 0:
+    from_start = rows.numbers() >= config.start
+    if not from_start.any():
         raise UsageError(f"start is {config.start}, but {rows.name} has no readable row from there on. Lower it.")
+    first = int(from_start.argmax())
     shown = rows.dataset[first : first + config.rows]
     views = [view_row(conversation, processor) for conversation in conversations_in(shown)]
     if not config.html:
@@ -39,7 +43,7 @@ def run(config: InspectConfig) -> int:
         if error := next(rows.errors(), None):
             logger.warning("Some rows cannot be read; hf-plm check lists them. The first is %s", error)
         return 0
-    examples, summary, errors = prepare_rows(rows, processor, config.num_proc, skip=True)
+    examples, summary, errors = encode_rows(rows, processor, options)
     page = render_page(
         views,
         title=rows.name,

@@ -2,19 +2,22 @@
 
 from pathlib import Path
 
-from hf_plm.config import PrepareConfig
+from hf_plm.commands.configs import PrepareConfig
+from hf_plm.config import required
+from hf_plm.data.prepare import load_examples
 from hf_plm.data.prepared_folder import save_prepared
+from hf_plm.data.sources import ReadOptions, parse_sources
 from hf_plm.errors import UsageError
-from hf_plm.tasks.loading import data_sources, open_examples, open_processor
+from hf_plm.tasks.loading import load_processor
 
 
 def run(config: PrepareConfig) -> int:
-    folder = Path(config.required("output_dir"))
-    mix = data_sources(config)
-    if any(one.weight for one in mix):
+    folder = Path(required(config.output_dir, "output_dir"))
+    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+    if any(source.weight for source in sources):
         raise UsageError("A prepared dataset holds no weights. Prepare each source alone, and weigh them in train.")
-    processor = open_processor(config)
-    prepared = open_examples(config, mix, processor, None, quiet=True)
+    processor = load_processor(config)
+    prepared = load_examples(sources, processor, ReadOptions.from_config(config), quiet=True)
     save_prepared(prepared, processor, folder)
     rejects = ", with the skipped rows in rejects.jsonl" if prepared.summary.skipped else ""
     print(f"{prepared.summary}. Saved in {folder}{rejects}.")

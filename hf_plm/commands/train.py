@@ -5,24 +5,31 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.tracking import get_available_trackers
+from transformers import PreTrainedModel
 
-from hf_plm.config import TrainConfig
+from hf_plm.batching.batch import Batch
+from hf_plm.config import TASKS, TrainConfig, required
 from hf_plm.errors import UsageError
-from hf_plm.run_folder import ADAPTER, RECORD, checkpoints, latest_values, read_metrics
-from hf_plm.tasks.base import RunContext
-from hf_plm.training import export as output
-from hf_plm.training.checkpoint import Progress, StateKey
-from hf_plm.training.distributed import first_rank_first, placement, start_accelerator, together
+from hf_plm.run_folder import (
+    ADAPTER_FOLDER,
+    STATE_FILE,
+    latest_checkpoint,
+    latest_values,
+    lock_output_dir,
+    read_metrics,
+    start_run,
+)
+from hf_plm.tasks.base import TaskContext
+from hf_plm.training.checkpoint import StateKey, TrainingState, load_weights
+from hf_plm.training.distributed import main_process_first, parallel_layout, start_accelerator, sync_errors
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
-from hf_plm.training.memory import naming_memory_settings
-from hf_plm.training.task import TrainResult
-from hf_plm.training.weights import load_weights
+from hf_plm.training.memory import explain_out_of_memory
+from hf_plm.training.task import Processor, Task, TrainResult
 
 logger = logging.getLogger(__name__)
 
@@ -30,75 +37,115 @@ logger = logging.getLogger(__name__)
 def run(config: TrainConfig) -> int:
     result = train(config)
     hand_to_launcher(result)
-    return result.interrupted and 128 + result.interrupted
+    return 128 + result.interrupted if result.interrupted else 0
 
 
-def train(config: TrainConfig, *, model: Any = None, processor: Any = None) -> TrainResult:
-    """Run the training that the config describes.
+def train(
+    config: TrainConfig, *, model: PreTrainedModel | None = None, processor: Processor | None = None
+) -> TrainResult:
+    """Run the training that a config describes.
 
-    A `model` and its `processor` (for other tasks, its image processor or tokenizer) may be given in place of
-    `config.model`; the model is then trained in place.
+    Args:
+        config (`TrainConfig`): The settings.
+        model (`PreTrainedModel`, *optional*): A model to train in place, instead of loading `config.model`.
+        processor (`PLMProcessor`, *optional*): Its processor; for other tasks, its image processor or tokenizer.
+
+    Returns:
+        `TrainResult`: With `output_dir`, `steps`, `metrics` (of the last step and the last evaluation) and
+        `interrupted` (the number of the signal that stopped the run, or 0).
+
+    Raises:
+        `UsageError`: For a setting that cannot work or, as `DataError`, for a bad row.
+
+    Example:
+
+    ```python
+    >>> config = TrainConfig(
+    ...     model="facebook/Perception-LM-1B", data="train.jsonl", output_dir="runs/first", lora_rank=16
+    ... )
+    >>> result = train(config)  # doctest: +ELLIPSIS
+    Training ...
+    ```
     """
-    config.required("data")
+    required(config.data, "data")
     if model is None:
-        config.required("model")
+        required(config.model, "model")
     if (model is None) != (processor is None):
         raise UsageError("Give both model and processor, or neither.")
-    folder = None if config.is_trial else Path(config.required("output_dir"))
+    output_dir = None if config.is_dry_run else Path(required(config.output_dir, "output_dir"))
     if should_launch(config):
         return launch("train", config, in_memory=model is not None)
     if missing_trackers := set(config.report_to or ()) - {str(name) for name in get_available_trackers()}:
         names = ", ".join(sorted(missing_trackers))
         raise UsageError(f"report_to names {names}, which is no installed tracker. Install it with pip.")
 
-    trackers = {"log_with": config.report_to, "project_dir": folder} if folder else {}
+    trackers = {"log_with": config.report_to, "project_dir": output_dir} if output_dir else {}
     accelerator = start_accelerator("fp16" if config.auto_loss_scaling else config.precision, config.fsdp, **trackers)
-    with ExitStack() as stack, naming_memory_settings(config):
-        if folder:
-            together(lambda: stack.enter_context(output.claimed(folder, config)), accelerator.is_main_process)
-        return _train(accelerator, config, folder, model, processor, stack)
+    with ExitStack() as stack, explain_out_of_memory(config):
+        with sync_errors():
+            if output_dir and accelerator.is_main_process:
+                stack.enter_context(lock_output_dir(output_dir, config))
+        return _train(accelerator, config, output_dir, model, processor, stack)
 
 
 def _train(
-    accelerator: Accelerator, config: TrainConfig, folder: Path | None, model: Any, processor: Any, stack: ExitStack
+    accelerator: Accelerator,
+    config: TrainConfig,
+    output_dir: Path | None,
+    model: PreTrainedModel | None,
+    processor: Processor | None,
+    stack: ExitStack,
 ) -> TrainResult:
-    place = placement(accelerator, config, config.gradient_accumulation, config.seed)
-    settings = config.deciding_settings() | {StateKey.MICROBATCHES_PER_STEP: place.slots}
-    checkpoint = _latest(folder) if folder and config.resume else None
-    progress = Progress.read(checkpoint) if checkpoint else Progress(settings, {})
+    layout = parallel_layout(accelerator, config, config.gradient_accumulation, config.seed)
+    settings = config.fixed_settings() | {StateKey.MICROBATCHES_PER_STEP: layout.num_slots}
+    checkpoint = None
+    if output_dir and config.resume:  # A finished run has its state at the top.
+        checkpoint = output_dir if (output_dir / STATE_FILE).exists() else latest_checkpoint(output_dir)
+    state = TrainingState.read(checkpoint) if checkpoint else TrainingState(settings, {})
     if checkpoint:
-        progress.require_same_settings(settings, checkpoint)  # These first, because it takes no time.
+        state.require_same_settings(settings, checkpoint)  # These first, because it takes no time.
 
-    recipe = import_module(f"hf_plm.tasks.{config.task.replace('conversation', 'sft').replace('-', '_')}")
-    returns_model = model is not None and not accelerator.is_fsdp2
-    if returns_model:
-        stack.enter_context(_borrowed(model))
-    context = RunContext(config, place, folder, stack, accelerator.is_fsdp2, bool(checkpoint), returns_model)
+    context = TaskContext(
+        config=config,
+        layout=layout,
+        output_dir=output_dir,
+        exit_stack=stack,
+        is_sharded=accelerator.is_fsdp2,
+        is_resumed=checkpoint is not None,
+        returns_model=model is not None and not accelerator.is_fsdp2,
+    )
+    if model is not None and context.returns_model:
+        stack.enter_context(_restoring(model))
     torch.manual_seed(config.seed)
-    job = first_rank_first(accelerator, lambda: recipe.build(context, model, processor))
-    inputs = {StateKey.MODEL: job.starting_weights, **job.identity}
-    if checkpoint:
-        progress.require_same_inputs(inputs, checkpoint)
-        if checkpoint == folder:
-            accelerator.print(f"The run in {folder} is already finished.")
-            if returns_model:
-                load_weights(job.model, checkpoint / ADAPTER if config.lora_rank else checkpoint)
-            return TrainResult(folder, progress.step, latest_values(read_metrics(checkpoint)))
-    elif config.resume and accelerator.is_main_process:
-        logger.warning("%s holds no checkpoint, so the run starts from step 0.", folder)
-    progress.settings, progress.inputs = settings, inputs
+    build = import_module(TASKS[config.task]).build
+    with main_process_first(accelerator):
+        task: Task[Batch] = build(context, model, processor)
 
-    if folder:
-        together(lambda: output.begin(folder, config, resumed=checkpoint is not None), accelerator.is_main_process)
+    fingerprints = {StateKey.MODEL: task.model_fingerprint, **task.data_fingerprints}
+    if checkpoint:
+        state.require_same_fingerprints(fingerprints, checkpoint)
+        if checkpoint == output_dir:
+            accelerator.print(f"The run in {output_dir} is already finished.")
+            if context.returns_model:
+                load_weights(task.model, checkpoint / ADAPTER_FOLDER if config.lora_rank else checkpoint)
+            return TrainResult(output_dir, state.step, latest_values(read_metrics(checkpoint)))
+    elif config.resume and accelerator.is_main_process:
+        logger.warning("%s holds no checkpoint, so the run starts from step 0.", output_dir)
+    state.settings, state.fingerprints = settings, fingerprints
+
+    if output_dir:
+        with sync_errors():
+            if accelerator.is_main_process:
+                start_run(output_dir, config, resumed=checkpoint is not None)
         accelerator.init_trackers("logs", {name: str(value) for name, value in config.as_dict().items()})
         for tracker in accelerator.trackers:
             stack.callback(tracker.finish)
     stack.callback(accelerator.free_memory)
-    return Loop(accelerator, config, job, place, progress, checkpoint, folder).run()
+    return Loop(accelerator, config, task, layout, state, checkpoint, output_dir).run()
 
 
 @contextmanager
-def _borrowed(model: torch.nn.Module) -> Iterator[None]:
+def _restoring(model: torch.nn.Module) -> Iterator[None]:
     """Leave the caller's model in float32, and frozen as it came, so that a later run does not inherit `freeze`."""
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     try:
@@ -106,8 +153,3 @@ def _borrowed(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for name, parameter in model.float().named_parameters():
             parameter.requires_grad_(name not in frozen)
-
-
-def _latest(folder: Path) -> Path | None:
-    """The folder itself, if its run is finished; otherwise its latest checkpoint."""
-    return folder if (folder / RECORD).exists() else next(reversed(checkpoints(folder).values()), None)

@@ -1,1 +1,1 @@
-"""Cached datasets of conversations, examples, sequences and pictures."""
+"""Names → files → records → conversations → cached datasets of examples."""

@@ -1,13 +1,22 @@
-"""Where work is kept between runs, and under which key."""
+"""Where work is kept between runs, under which key, and the warnings that are kept with it."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
-import datasets
 import xxhash
+
+logger = logging.getLogger(__name__)
+
+_recorded_warnings: ContextVar[list[str] | None] = ContextVar("recorded_warnings", default=None)
 
 
 def cache_folder() -> Path:
+    import datasets  # Slow, and the command line's first checks import this module.
+
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "hf_plm"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -26,3 +35,20 @@ def cache_key(*inputs: object) -> str:
 def _code_digest() -> str:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in sources))
+
+
+def warn_about_source(text: str) -> None:
+    """Log a warning about a file or dataset as a whole, which later runs and `check` repeat from the cache."""
+    logger.warning("%s", text)
+    if (recorded := _recorded_warnings.get()) is not None:
+        recorded.append(text)
+
+
+@contextmanager
+def record_warnings() -> Iterator[list[str]]:
+    recorded: list[str] = []
+    token = _recorded_warnings.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded_warnings.reset(token)

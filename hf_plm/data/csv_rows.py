@@ -1,12 +1,12 @@
 """CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
-from hf_plm.data.notes import note
-from hf_plm.data.text import MAX_ROW_CHARACTERS, Records, check_decoded, place, row_too_large
+from hf_plm.data.cache import warn_about_source
+from hf_plm.data.text import MAX_ROW_CHARACTERS, CountKnownColumns, Record, check_decoded, format_origin, row_too_large
 from hf_plm.data.values import mapping_hint
 from hf_plm.errors import DataError, quoted
 
@@ -14,10 +14,10 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 30
 
 
-def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], int]) -> Records:
-    """Each row's place, and its cells by column or a `DataError`. `known_columns` tells the header from a title."""
+def csv_rows(stream: IO[str], name: str, count_known: CountKnownColumns) -> Iterator[Record]:
+    """Each record's value holds its cells by column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines_above, delimiter = _find_header(stream, name, known_columns)
+    lines_above, delimiter = _find_header(stream, name, count_known)
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
     if delimiter == "\t" and not _uses_quoting(stream, name):
         dialect["quoting"] = csv.QUOTE_NONE
@@ -31,7 +31,7 @@ def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], in
             cells = next(reader, None)
         except csv.Error as error:
             # An open quote swallows the rows after it, so there is no skipping this one alone.
-            raise _unparsed(error).at(place(name, row + 1, line)) from None
+            raise _syntax_error(error).at(format_origin(name, row + 1, line)) from None
         if cells is None:
             return
         if not header:
@@ -42,14 +42,14 @@ def csv_rows(stream: IO[str], name: str, known_columns: Callable[[list[str]], in
             if spaced:  # Typed by hand as `a, b`: the space belongs to the separator.
                 lines_above += reader.line_num
                 reader = csv.reader(stream, skipinitialspace=True, **dialect)
-            _check_header(header, known_columns, place(name, 1, line))
+            _check_header(header, count_known, format_origin(name, 1, line))
         elif any(cell.strip() for cell in cells) and _names(cells) != _names(header):
             row += 1
             try:
-                value: Any = _by_column(header, cells, delimiter)
+                value: object = _by_column(header, cells, delimiter)
             except DataError as error:
                 value = error
-            yield place(name, row, line), value
+            yield Record(format_origin(name, row, line), row, value)
 
 
 def _uses_quoting(stream: IO[str], name: str) -> bool:
@@ -65,7 +65,7 @@ def _uses_quoting(stream: IO[str], name: str) -> bool:
     except csv.Error:
         return False
     if swallowed:
-        note(
+        warn_about_source(
             f"{name}: the quoted cell {quoted(swallowed[0])} holds tabs and line ends. If it is several rows, "
             "remove its quotes."
         )
@@ -76,17 +76,17 @@ def _names(cells: list[str]) -> list[str]:
     return [name for cell in cells if (name := cell.strip("\ufeff "))]
 
 
-def _find_header(stream: IO[str], name: str, known_columns: Callable[[list[str]], int]) -> tuple[int, str]:
+def _find_header(stream: IO[str], name: str, count_known: CountKnownColumns) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
     lines = [stream.readline(2**16) for _ in range(_HEADER_WITHIN_LINES)]
     candidates = []
     for number, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             cells = _names(next(csv.reader([line], delimiter=delimiter), []))
-            # A title may use the columns' words too, but among others.
-            if known := known_columns(cells):
-                candidates.append(
-                    (-known, len(cells) - known if known > 1 else 0, number, _DELIMITERS.index(delimiter))
-                )
+            if known := count_known(cells):
+                # The most known columns win, then the fewest others: a title may use the same words, among others.
+                unknown = len(cells) - known if known > 1 else 0
+                candidates.append((-known, unknown, number, _DELIMITERS.index(delimiter)))
     if candidates:
         *_, number, choice = min(candidates)
         return number, _DELIMITERS[choice]
@@ -98,10 +98,10 @@ def _find_header(stream: IO[str], name: str, known_columns: Callable[[list[str]]
     )
 
 
-def _check_header(header: list[str], known_columns: Callable[[list[str]], int], origin: str) -> None:
+def _check_header(header: list[str], count_known: CountKnownColumns, origin: str) -> None:
     names = [cell.strip().lower() for cell in header]
     for name in names:
-        if names.count(name) > 1 and known_columns([name]):
+        if names.count(name) > 1 and count_known([name]):
             raise DataError(
                 f"the header has two columns named {name!r}", "Rename one.", cause="ambiguous columns", origin=origin
             )
@@ -120,7 +120,7 @@ def _by_column(header: list[str], cells: list[str], delimiter: str) -> dict[str,
     return dict.fromkeys(header) | {column: cell or None for column, cell in zip(header, cells, strict=False)}
 
 
-def _unparsed(error: csv.Error) -> DataError:
+def _syntax_error(error: csv.Error) -> DataError:
     if "field limit" in str(error):
         return row_too_large()
     return DataError(

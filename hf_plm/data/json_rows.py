@@ -2,9 +2,10 @@
 
 import json
 import re
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import IO
 
-from hf_plm.data.text import MAX_ROW_CHARACTERS, Records, check_decoded, place, row_too_large
+from hf_plm.data.text import MAX_ROW_CHARACTERS, Record, check_decoded, format_origin, row_too_large
 from hf_plm.errors import DataError, quoted
 
 MAX_NESTING = 100
@@ -26,29 +27,30 @@ class Number(str):
 _DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> object:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise _broken(error, "Mend the JSON, or remove the row.") from None
     except RecursionError:
         raise _too_deep() from None
-    return _checked(value, text)
+    return _check_limits(value, text)
 
 
-def json_rows(stream: IO[str], name: str) -> Records:
-    """Each row's place, and its value or a `DataError`. Raises where it cannot tell where the next row starts."""
+def json_rows(stream: IO[str], name: str) -> Iterator[Record]:
+    """Raises `DataError` where it cannot tell where the next row starts."""
     lines = [line.strip("\ufeff \t\r") for line in stream.read(_CHUNK).split("\n") if line.strip("\ufeff \t\r")][:20]
     stream.seek(0)
+    # The first lines tell JSON Lines from an array, and from objects that are printed over several lines each.
     whole_lines = sum(line.startswith(("{", "[")) and line.endswith(("}", "]")) for line in lines)
     opens_array = bool(lines) and lines[0].startswith("[") and not (len(lines) > 1 and lines[0].endswith("]"))
     spans_lines = bool(lines) and lines[0].startswith("{") and 2 * whole_lines < len(lines) - 1
     if opens_array or (spans_lines and not lines[1].startswith("{")):
-        return _Values(stream, name).rows()
-    return _lines(stream, name)
+        return _ValueReader(stream, name).rows()
+    return _json_lines(stream, name)
 
 
-def _lines(stream: IO[str], name: str) -> Records:
+def _json_lines(stream: IO[str], name: str) -> Iterator[Record]:
     row = number = 0
     while line := stream.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
@@ -57,7 +59,7 @@ def _lines(stream: IO[str], name: str) -> Records:
             continue
         row += 1
         if len(line) > MAX_ROW_CHARACTERS:
-            yield place(name, row, number), row_too_large()
+            yield Record(format_origin(name, row, number), row, row_too_large())
             while line and not line.endswith(("\n", "\r")):
                 line = stream.readline(_CHUNK)
             continue
@@ -65,21 +67,24 @@ def _lines(stream: IO[str], name: str) -> Records:
             value = parse_json(text.removesuffix(","))
         except DataError as error:
             value = error
-        yield place(name, row, number), value
+        yield Record(format_origin(name, row, number), row, value)
 
 
-class _Values:
+class _ValueReader:
     """The items of arrays, or objects that follow one another, through a buffer of about one row."""
 
     def __init__(self, stream: IO[str], name: str) -> None:
         self._stream, self._name = stream, name
         self._buffer, self._position, self._lines_before = "", 0, 0
 
-    def rows(self) -> Records:
+    def rows(self) -> Iterator[Record]:
         row, in_array = 0, False
         while mark := self._peek():
-            if mark == "," or mark == "[]"[in_array]:
-                in_array ^= mark != ","
+            if mark == ",":
+                self._position += 1
+                continue
+            if mark == ("]" if in_array else "["):
+                in_array = not in_array
                 self._position += 1
                 continue
             row += 1
@@ -87,19 +92,19 @@ class _Values:
                 value, text = self._value()
             except DataError as error:
                 line = self._lines_before + self._buffer.count("\n", 0, self._position) + 1
-                raise error.at(place(self._name, row, line)) from None
+                raise error.at(format_origin(self._name, row, line)) from None
             try:
-                value = _checked(value, text)
+                value = _check_limits(value, text)
             except DataError as error:
                 value = error
-            yield place(self._name, row), value
+            yield Record(format_origin(self._name, row), row, value)
         if in_array:
             problem = "the file ends before its array is closed"
             raise DataError(
                 problem,
                 "It was probably cut short; copy it again.",
                 cause="broken JSON",
-                origin=place(self._name, row + 1),
+                origin=format_origin(self._name, row + 1),
             )
 
     def _fill(self) -> bool:
@@ -117,7 +122,7 @@ class _Values:
             if self._position < len(self._buffer) or not self._fill():
                 return self._buffer[self._position : self._position + 1]
 
-    def _value(self) -> tuple[Any, str]:
+    def _value(self) -> tuple[object, str]:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position)
@@ -136,10 +141,11 @@ class _Values:
                 return value, self._buffer[start:end]
 
 
-def _checked(value: Any, text: str) -> Any:
+def _check_limits(value: object, text: str) -> object:
     if len(text) > MAX_ROW_CHARACTERS:
         raise row_too_large()
     check_decoded(text)
+    # Counting brackets is quick, and spares most rows the walk through their levels.
     if text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):

@@ -6,124 +6,142 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from datasets import Dataset, Features, List, Value
+from datasets import Dataset, Features
 
+from hf_plm.config import Data
 from hf_plm.conversation import conversations_in
 from hf_plm.data.cache import cache_folder, cache_key
-from hf_plm.data.columns import column
-from hf_plm.data.mixes import Ingredient
-from hf_plm.data.outcomes import ReadOptions
+from hf_plm.data.columns import column, dataset_fingerprint
 from hf_plm.data.prepared_folder import load_prepared
 from hf_plm.data.read import Rows, read_rows
-from hf_plm.data.rejects import Prepared, Summary, announce, nothing_usable, reject_line, skips, without_errors
-from hf_plm.data.shards import Source
-from hf_plm.data.sources import is_prepared, require_no_split
+from hf_plm.data.rejects import (
+    Prepared,
+    Summary,
+    drop_failed_rows,
+    log_summary,
+    nothing_usable,
+    reject_line,
+    should_skip,
+)
+from hf_plm.data.sources import DataSource, ReadOptions, is_prepared, require_no_split
 from hf_plm.errors import DataError
 from hf_plm.media.files import spellings
 from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoder import Encoder
+from hf_plm.processor.example import EXAMPLE_SCHEMA
+from hf_plm.storage import PathLike
 
-EXAMPLE_FEATURES = Features(
-    input_ids=List(Value("int32")),
-    labels=List(Value("int32")),
-    pixel_values={
-        "origin": Value("string"),
-        "stamp": Value("string"),
-        "media": Value("string"),
-        "data": Value("large_binary"),
-        "prefix": Value("int64"),
-        "prefix_length": Value("int64"),
-    },
-    length=Value("int64"),
-    tiles=Value("int64"),
-    shortened=Value("string"),
-    answers=Value("string"),
-)
-_SCHEMA = Features(**EXAMPLE_FEATURES, error=Value("string")).arrow_schema
+_SCHEMA = EXAMPLE_SCHEMA.append(pa.field("error", pa.string()))
 _BYTES_PER_BATCH = 2**25
 _BATCHES_PER_PROCESS = 10  # Below this, starting a process costs more than it saves.
 
 
 def prepare_dataset(
-    rows: Source,
+    rows: Data,
     processor: PLMProcessor,
     num_proc: int | None = None,
     on_error: str = "raise",
     *,
-    rejects: str | os.PathLike[str] | None = None,
+    rejects: PathLike | None = None,
 ) -> Dataset:
-    """Examples for `PLMCollator`, from the rows of `read_conversations` or from anything that it takes.
+    """Tokenize conversations into examples for `PLMCollator`. No pixels are decoded.
 
-    A folder from `hf-plm prepare` is opened as it is. The result is cached until the rows, a media file, the tokenizer
-    or a setting changes. By default, `num_proc` follows from the size of the data. `on_error` and `rejects` are as in
-    `read_conversations`.
+    The result is cached until the rows, a media file, the tokenizer or a setting changes.
+
+    Args:
+        rows (`Dataset`, `str`, `os.PathLike` or `list`):
+            The result of `read_conversations`, anything that it takes, or a folder from `hf-plm prepare`.
+        processor (`PLMProcessor`): The processor that will also collate them.
+        num_proc (`int`, *optional*): The number of processes; by default, chosen from the size of the data.
+        on_error (`str`, *optional*, defaults to `"raise"`): `"raise"` stops at a bad row, and `"skip"` leaves it out.
+        rejects (`str` or `os.PathLike`, *optional*):
+            The file that lists skipped rows. By default it lies in the cache, and a warning names it.
+
+    Returns:
+        `Dataset`: Examples, with the columns `length` and `tiles` for samplers.
+
+    Raises:
+        `DataError`: For the first bad row, unless skipping, and if no row can be used.
+
+    Example:
+
+    ```python
+    >>> processor = PLMProcessor.from_pretrained("facebook/Perception-LM-1B")
+    >>> examples = prepare_dataset("train.jsonl", processor)
+    >>> longest = max(examples["length"])
+    ```
     """
-    return load_examples([Ingredient(rows)], processor, ReadOptions(), num_proc, skips(on_error), rejects).examples
+    options = ReadOptions(skip_bad_rows=should_skip(on_error), num_proc=num_proc)
+    return load_examples([DataSource(rows)], processor, options, rejects).examples
 
 
 def load_examples(
-    mix: Sequence[Ingredient],
+    sources: Sequence[DataSource],
     processor: PLMProcessor,
     options: ReadOptions,
-    num_proc: int | None,
-    skip: bool,
-    rejects: str | os.PathLike[str] | None,
+    rejects: PathLike | None = None,
     quiet: bool = False,
 ) -> Prepared:
     """Read and prepare the sources, with one summary and one list of rejects for both steps."""
-    source = mix[0].source if len(mix) == 1 else None
-    if isinstance(source, Dataset) and set(EXAMPLE_FEATURES) <= set(source.column_names):
+    data, name = sources[0].data, sources[0].path
+    if len(sources) == 1 and isinstance(data, Dataset) and set(EXAMPLE_SCHEMA.names) <= set(data.column_names):
         require_no_split(options.split, "the dataset")
-        return Prepared(source, Summary(len(source)), lambda: iter(()))
-    if isinstance(source, str | os.PathLike) and is_prepared(folder := Path(source).expanduser()):
-        require_no_split(options.split, os.fspath(source))
-        name, prepared = os.fspath(source), load_prepared(folder, processor)
+        return Prepared(data, Summary(len(data)), lambda: iter(()))
+    if len(sources) == 1 and name and is_prepared(Path(name).expanduser()):
+        require_no_split(options.split, name)
+        prepared = load_prepared(Path(name).expanduser(), processor)
     else:
-        rows = read_rows(mix, options, skip)
-        name, prepared = rows.name, prepare_rows(rows, processor, num_proc, skip)
+        rows = read_rows(sources, options)
+        name, prepared = rows.name, encode_rows(rows, processor, options)
     if not len(prepared.examples):
         raise nothing_usable(name, prepared.errors())
     if not quiet:
-        path = Path(rejects or cache_folder() / f"rejects-{prepared.examples._fingerprint}.jsonl")
-        announce(name, prepared, path)
+        path = rejects or cache_folder() / f"rejects-{dataset_fingerprint(prepared.examples)}.jsonl"
+        log_summary(name, prepared, Path(path))
     return prepared
 
 
-def prepare_rows(rows: Rows, processor: PLMProcessor, num_proc: int | None, skip: bool) -> Prepared:
+def encode_rows(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> Prepared:
     table = Dataset(_SCHEMA.empty_table())
     if len(rows.dataset):
-        # Rows that fail are cached too, so `skip` is no part of the key.
-        key = cache_key(rows.dataset._fingerprint, processor.encoding_settings, _media_digest(rows.dataset))
-        encode = partial(_encode, processor=processor, skip=skip)
-        table = map_rows(rows.dataset, encode, _SCHEMA, num_proc, new_fingerprint=key, desc="Preparing")
-    examples, own, errors = without_errors(table, skip)
+        # Rows that fail are cached too, so skipping is no part of the key.
+        key = cache_key(dataset_fingerprint(rows.dataset), processor.encoding_settings, _media_digest(rows.dataset))
+        encode = partial(_encode_table, processor=processor, skip=options.skip_bad_rows)
+        table = map_rows(rows.dataset, encode, _SCHEMA, options.num_proc, new_fingerprint=key, desc="Preparing")
+    encoded = drop_failed_rows(table, options.skip_bad_rows)
     counts = pc.value_counts(column(table, "shortened").drop_null()).to_pylist()
-    reasons = Counter({item["values"]: item["counts"] for item in counts})
-    summary = Summary(reasons.pop("", 0), reasons, Counter(error.cause for error in rows.errors()) + own.skipped)
-    return Prepared(examples, summary, lambda: chain(rows.errors(), errors()))
+    shortened = Counter({item["values"]: item["counts"] for item in counts})
+    whole = shortened.pop("", 0)
+    skipped = Counter(error.cause for error in rows.errors()) + encoded.summary.skipped
+    return Prepared(
+        encoded.examples, Summary(whole, shortened, skipped), lambda: chain(rows.errors(), encoded.errors())
+    )
 
 
-def _encode(table: pa.Table, processor: PLMProcessor, skip: bool) -> pa.Table:
-    encoder = Encoder(processor)
-    results = map(encoder.example_or_error if skip else encoder.example, conversations_in(table.to_pydict()))
-    records = [{"error": reject_line(result)} if isinstance(result, DataError) else result for result in results]
-    return pa.Table.from_pylist(records, _SCHEMA)
+def _encode_table(table: pa.Table, processor: PLMProcessor, skip: bool) -> pa.Table:
+    encoder, rows = processor.encoder(), []
+    for conversation in conversations_in(table.to_pydict()):
+        try:
+            rows.append(encoder.encode(conversation).to_row())
+        except DataError as error:
+            if not skip:
+                raise
+            rows.append({"error": reject_line(error)})
+    return pa.Table.from_pylist(rows, _SCHEMA)
 
 
 def map_rows(
     rows: Dataset,
-    function: Callable[..., pa.Table],
+    function: Callable[[pa.Table], pa.Table],
     schema: pa.Schema,
     num_proc: int | None,
     max_rows: int = 1000,
-    **options: Any,
+    **options: object,
 ) -> Dataset:
     """`Dataset.map` from Arrow table to Arrow table, in batches that stay small when rows hold their media."""
     batch_size = int(np.clip(_BYTES_PER_BATCH * len(rows.data) // max(rows.data.nbytes, 1), 1, max_rows))

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,120 +9,154 @@ from pathlib import Path
 from typing import NamedTuple
 
 import datasets
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from filelock import FileLock
 
+from hf_plm.config import Data
 from hf_plm.conversation import Conversation
-from hf_plm.data.cache import cache_folder, cache_key
-from hf_plm.data.mixes import Ingredient
-from hf_plm.data.notes import note, recording_notes
-from hf_plm.data.outcomes import Outcome, ReadOptions, outcomes, parts_in
-from hf_plm.data.rejects import Summary, nothing_usable, reject_line, rejects_in, skips, write_rejects
-from hf_plm.data.schema import ROW_FEATURES, record_batch
-from hf_plm.data.shards import Source
-from hf_plm.data.sources import require_no_split
+from hf_plm.data.cache import cache_folder, cache_key, record_warnings, warn_about_source
+from hf_plm.data.files import list_shards
+from hf_plm.data.parse import CONVERSATION_SCHEMA, ParsedRow, RowParser
+from hf_plm.data.rejects import Summary, nothing_usable, read_rejects, reject_line, should_skip, write_rejects
+from hf_plm.data.sources import DataSource, ReadOptions, require_no_split
 from hf_plm.errors import DataError
-from hf_plm.run_folder import REJECTS
-from hf_plm.storage import new_folder
+from hf_plm.run_folder import REJECTS_FILE
+from hf_plm.storage import PathLike, atomic_folder
 
 logger = logging.getLogger(__name__)
 
-_ROWS, _FACTS = "rows.arrow", "facts.json"
+_ROWS_FILE, _NUMBERS_FILE, _INFO_FILE = "rows.arrow", "numbers.int64", "info.json"
 _ROWS_PER_WRITE, _BYTES_PER_WRITE = 4096, 2**24
 
 
 class Rows(NamedTuple):
-    """The usable rows of a source, and an account of the others."""
+    """The usable rows of some sources, and an account of the others."""
 
     dataset: Dataset
     name: str
     shapes: Counter[str]
-    notes: tuple[str, ...] = ()
-    rejects_file: Path | None = None
+    warnings: tuple[str, ...] = ()
+    cache: Path | None = None  # None for a dataset that was given as conversations already
 
     def errors(self) -> Iterator[DataError]:
-        return rejects_in(self.rejects_file) if self.rejects_file else iter(())
+        return read_rejects(self.cache / REJECTS_FILE) if self.cache else iter(())
+
+    def numbers(self) -> np.ndarray:
+        """Each row's number in its file."""
+        return np.fromfile(self.cache / _NUMBERS_FILE, np.int64) if self.cache else np.arange(1, len(self.dataset) + 1)
 
 
 def read_conversations(
-    source: Source,
-    media_root: str | os.PathLike[str] | None = None,
+    source: Data,
+    media_root: PathLike | None = None,
     on_error: str = "raise",
     *,
     columns: Mapping[str, str] | None = None,
     split: str | None = None,
     allow_urls: bool = False,
-    rejects: str | os.PathLike[str] | None = None,
+    rejects: PathLike | None = None,
 ) -> Dataset:
-    """Read a file, folder, glob, Hub dataset, `Dataset` or list of rows, in any known shape.
+    """Read conversations in any known shape. The result is cached until the source changes.
 
-    Media paths are relative to `media_root`, or else to the data file. `columns` maps our column names to yours. The
-    first bad row raises `DataError`; with `on_error="skip"`, bad rows go to the `rejects` file, which by default lies
-    in the cache and is named in a warning.
+    Args:
+        source (`str`, `os.PathLike`, `Dataset` or `list`):
+            A file, folder, glob or Hub dataset, a list of those, a `Dataset`, or a list of rows.
+        media_root (`str` or `os.PathLike`, *optional*): Where media paths start; by default, at the data file.
+        on_error (`str`, *optional*, defaults to `"raise"`): `"raise"` stops at a bad row, and `"skip"` leaves it out.
+        columns (`dict[str, str]`, *optional*): Our column names and yours, as in `{"question": "q"}`.
+        split (`str`, *optional*): The split to take from a source that has several; by default, `"train"`.
+        allow_urls (`bool`, *optional*, defaults to `False`): Whether to fetch media from http and https addresses.
+        rejects (`str` or `os.PathLike`, *optional*):
+            The file that lists skipped rows. By default it lies in the cache, and a warning names it.
+
+    Returns:
+        `Dataset`: With the columns `messages`, `media`, `regions`, `answers` and `origin`.
+
+    Raises:
+        `DataError`: For the first bad row, unless skipping, and if no row can be used.
+
+    Example:
+
+    ```python
+    >>> rows = read_conversations([{"q": "Two and two?", "answer": 4}], columns={"question": "q"})
+    >>> [message["content"] for message in rows[0]["messages"]]
+    ['Two and two?', '4']
+    ```
     """
-    rows = read_rows([Ingredient(source)], ReadOptions(media_root, columns, split, allow_urls), skips(on_error))
+    options = ReadOptions(
+        media_root=media_root, columns=columns, split=split, allow_urls=allow_urls, skip_bad_rows=should_skip(on_error)
+    )
+    rows = read_rows([DataSource(source)], options)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())
     summary = Summary(len(rows.dataset), skipped=Counter(error.cause for error in rows.errors()))
     if rejects:
         write_rejects(Path(rejects), "read", rows.errors())
-    if summary.skipped:
-        logger.warning("%s: %s. The skipped rows are in %s", rows.name, summary, rejects or rows.rejects_file)
+    if summary.skipped and rows.cache:
+        logger.warning("%s: %s. The skipped rows are in %s", rows.name, summary, rejects or rows.cache / REJECTS_FILE)
     return rows.dataset
 
 
-def read_rows(mix: Sequence[Ingredient], options: ReadOptions, skip: bool) -> Rows:
+def read_rows(sources: Sequence[DataSource], options: ReadOptions) -> Rows:
     """The rows of all the sources, end to end."""
-    source = mix[0].source
-    if len(mix) == 1 and isinstance(source, Dataset) and set(Conversation._fields) <= set(source.column_names):
+    data = sources[0].data
+    if len(sources) == 1 and isinstance(data, Dataset) and set(Conversation._fields) <= set(data.column_names):
         require_no_split(options.split, "the dataset")
-        return Rows(source, "the dataset", Counter())
-    with recording_notes() as notes:
-        parts = parts_in(mix, options)
-    folder = cache_folder() / cache_key([(part.name, part.root, part.version) for part in parts], options)
+        return Rows(data, "the dataset", Counter())
+    with record_warnings() as warnings:
+        shards = list_shards(sources, options)
+    folder = cache_folder() / cache_key([(shard.name, shard.media_root, shard.version) for shard in shards], options)
     with FileLock(f"{folder}.lock"):
         # A download that failed last time may work now.
-        if folder.exists() and any(error.cause == "failed download" for error in rejects_in(folder / REJECTS)):
+        if folder.exists() and any(error.cause == "failed download" for error in read_rejects(folder / REJECTS_FILE)):
             shutil.rmtree(folder)
-        if not (was_cached := folder.exists()):
-            _write(outcomes(parts, options), folder, skip)
-    name = ", ".join(
-        os.fspath(one.source) if isinstance(one.source, str | os.PathLike) else parts[0].name for one in mix
-    )
-    facts = json.loads((folder / _FACTS).read_text())
-    for text in facts["notes"] if was_cached else ():
-        note(text)
-    dataset = Dataset.from_file(str(folder / _ROWS))
-    rows = Rows(dataset, name, Counter(facts["shapes"]), (*notes, *facts["notes"]), folder / REJECTS)
-    if not skip and (error := next(rows.errors(), None)):
+        was_cached = folder.exists()
+        if not was_cached:
+            _write_cache(RowParser(options).parse_shards(shards), folder, options.skip_bad_rows)
+    info = json.loads((folder / _INFO_FILE).read_text())
+    if was_cached:
+        for text in info["warnings"]:
+            warn_about_source(text)
+    name = ", ".join(source.path or shards[0].name for source in sources)
+    dataset = Dataset.from_file(str(folder / _ROWS_FILE))
+    rows = Rows(dataset, name, Counter(info["shapes"]), (*warnings, *info["warnings"]), folder)
+    if not options.skip_bad_rows and (error := next(rows.errors(), None)):
         raise error
     return rows
 
 
-def _write(results: Iterable[Outcome], folder: Path, skip: bool) -> None:
+def _write_cache(rows: Iterable[ParsedRow | DataError], folder: Path, skip: bool) -> None:
     shapes: Counter[str] = Counter()
     with (
-        new_folder(folder) as partial,
-        recording_notes() as notes,
-        pa.ipc.new_stream(str(partial / _ROWS), ROW_FEATURES.arrow_schema) as writer,
-        (partial / REJECTS).open("w", encoding="utf-8") as rejects,
+        atomic_folder(folder) as partial,
+        record_warnings() as warnings,
+        pa.ipc.new_stream(str(partial / _ROWS_FILE), CONVERSATION_SCHEMA) as writer,
+        (partial / _NUMBERS_FILE).open("wb") as numbers,
+        (partial / REJECTS_FILE).open("w", encoding="utf-8") as rejects,
     ):
-        waiting: list[Conversation] = []
+
+        def write(batch: list[ParsedRow]) -> None:
+            # Arrow takes a named tuple as a struct, field by field.
+            structs = pa.array([row.conversation for row in batch], pa.struct(CONVERSATION_SCHEMA))
+            writer.write_batch(pa.RecordBatch.from_struct_array(structs))
+            numbers.write(np.array([row.number for row in batch], np.int64).tobytes())
+            shapes.update(row.shape for row in batch)
+
+        batch: list[ParsedRow] = []
         size = 0
-        for result in datasets.utils.tqdm(results, desc="Reading", unit=" rows", delay=1):
-            if isinstance(result, DataError):
+        for row in datasets.utils.tqdm(rows, desc="Reading", unit=" rows", delay=1):
+            if isinstance(row, DataError):
                 if not skip:
-                    raise result
-                rejects.write(reject_line(result, "read"))
+                    raise row
+                rejects.write(reject_line(row, "read"))
                 continue
-            shape, conversation = result
-            shapes[shape] += 1
-            waiting.append(conversation)
-            size += sum([len(message.content) for message in conversation.messages])
-            size += sum([len(media.data or b"") for media in conversation.media])
-            if len(waiting) == _ROWS_PER_WRITE or size > _BYTES_PER_WRITE:
-                writer.write_batch(record_batch(waiting))
-                waiting, size = [], 0
-        writer.write_batch(record_batch(waiting))
-        (partial / _FACTS).write_text(json.dumps({"shapes": shapes, "notes": notes}))
+            batch.append(row)
+            size += sum([len(message.content) for message in row.conversation.messages])
+            size += sum([len(media.data or b"") for media in row.conversation.media])
+            if len(batch) == _ROWS_PER_WRITE or size > _BYTES_PER_WRITE:
+                write(batch)
+                batch, size = [], 0
+        write(batch)
+        (partial / _INFO_FILE).write_text(json.dumps({"shapes": shapes, "warnings": warnings}))

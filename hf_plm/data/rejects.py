@@ -14,13 +14,12 @@ from datasets import Dataset
 
 from hf_plm.data.columns import column
 from hf_plm.data.sources import no_rows
-from hf_plm.errors import DataError, require_choice
-from hf_plm.terminal import counted
+from hf_plm.errors import DataError, plural, require_choice
 
 logger = logging.getLogger(__name__)
 
 
-def skips(on_error: str) -> bool:
+def should_skip(on_error: str) -> bool:
     require_choice("on_error", on_error, ("raise", "skip"))
     return on_error == "skip"
 
@@ -49,7 +48,7 @@ class Summary:
             return f"{causes.total():,} {verb}" + (f" ({reasons})" if reasons else "")
 
         shortened, skipped = listed(self.shortened, "shortened"), listed(self.skipped, "skipped")
-        return f"{counted(self.read, 'row')} read: {self.kept:,} kept whole, {shortened}, {skipped}"
+        return f"{plural(self.read, 'row')} read: {self.kept:,} kept whole, {shortened}, {skipped}"
 
 
 class Prepared(NamedTuple):
@@ -60,7 +59,7 @@ class Prepared(NamedTuple):
     errors: Callable[[], Iterator[DataError]]
 
 
-def without_errors(rows: Dataset, skip: bool) -> Prepared:
+def drop_failed_rows(rows: Dataset, skip: bool) -> Prepared:
     """Split cached rows by their `error` column, which holds a `reject_line` or null."""
     failures = column(rows, "error")
 
@@ -79,7 +78,7 @@ def reject_line(error: DataError, stage: str = "") -> str:
     return json.dumps({**error.to_dict(), "stage": stage}) + "\n"
 
 
-def rejects_in(path: Path) -> Iterator[DataError]:
+def read_rejects(path: Path) -> Iterator[DataError]:
     with path.open(encoding="utf-8") as lines:
         yield from map(parse_reject, lines)
 
@@ -103,13 +102,13 @@ def write_rejects(path: Path, stage: str, errors: Iterable[DataError]) -> None:
     partial.replace(path)
 
 
-def announce(name: str, prepared: Prepared, rejects: Path) -> None:
+def log_summary(name: str, prepared: Prepared, rejects: Path) -> None:
     """Log what became of a source's rows, as a warning unless all are whole, and write down the skipped ones."""
     summary = prepared.summary
     if summary.skipped or rejects.exists():
         write_rejects(rejects, f"prepare {name}", prepared.errors())
-    note = f". The skipped rows are in {rejects}" if summary.skipped else ""
-    logger.log(logging.INFO if summary.kept == summary.read else logging.WARNING, "%s: %s%s", name, summary, note)
+    where = f". The skipped rows are in {rejects}" if summary.skipped else ""
+    logger.log(logging.INFO if summary.kept == summary.read else logging.WARNING, "%s: %s%s", name, summary, where)
 
 
 def nothing_usable(name: str, errors: Iterable[DataError]) -> DataError:

@@ -5,7 +5,7 @@ import xxhash
 from datasets import Dataset
 
 from hf_plm.errors import UsageError
-from hf_plm.processor.example import stored_visuals
+from hf_plm.processor.example import MEDIA_COLUMN, visuals_in
 
 
 def held_out_rows(groups: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -27,7 +27,7 @@ def split_rows(dataset: Dataset, held_out: np.ndarray) -> tuple[Dataset, Dataset
 
 def media_groups(datasets: list[Dataset]) -> np.ndarray:
     """For each example of the datasets in turn, a number shared by all that are linked through a picture or video."""
-    leader: list[int] = []
+    leader: list[int] = []  # union-find: each row's parent in its group
     first_row: dict[str | int, int] = {}
 
     def root(row: int) -> int:
@@ -37,11 +37,12 @@ def media_groups(datasets: list[Dataset]) -> np.ndarray:
         return row
 
     for examples in datasets:
-        for batch in examples.select_columns("pixel_values").iter(256):
-            for stored in batch["pixel_values"]:
-                row = len(leader)
-                leader.append(row)
-                for media in (visual.media for visual in stored_visuals(stored)):
-                    key = media.path if media.data is None else xxhash.xxh3_128_intdigest(media.data)
-                    leader[root(row)] = root(first_row.setdefault(key, row))
+        batches = examples.select_columns(MEDIA_COLUMN).iter(256)
+        for stored in (stored for batch in batches for stored in batch[MEDIA_COLUMN]):
+            row = len(leader)
+            leader.append(row)
+            for visual in visuals_in(stored):
+                media = visual.media
+                key = media.path if media.data is None else xxhash.xxh3_128_intdigest(media.data)
+                leader[root(row)] = root(first_row.setdefault(key, row))
     return np.array([root(row) for row in range(len(leader))])

@@ -4,15 +4,16 @@ import tarfile
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from hf_plm.data.json_rows import parse_json
-from hf_plm.data.text import Records, place
+from hf_plm.data.text import Record, format_origin
 from hf_plm.data.values import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from hf_plm.errors import DataError
+from hf_plm.storage import JsonDict
 
 
-def tar_rows(path: Path, name: str) -> Records:
+def tar_rows(path: Path, name: str) -> Iterator[Record]:
     """Neighbouring files that share a name up to its first dot make one row."""
 
     def key(member: tuple[PurePosixPath, bytes]) -> PurePosixPath:
@@ -20,17 +21,17 @@ def tar_rows(path: Path, name: str) -> Records:
 
     for number, (stem, members) in enumerate(groupby(_tar_files(path), key), start=1):
         try:
-            value = _tar_row(dict(members))
+            value: object = _tar_row(dict(members))
         except DataError as error:
             value = error
-        yield f"{place(name, number)} ({str(stem)!r})", value
+        yield Record(f"{format_origin(name, number)} ({str(stem)!r})", number, value)
 
 
-class _WholeHeader(tarfile.TarInfo):
+class _StrictTarInfo(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the archive's end."""
 
     @classmethod
-    def fromtarfile(cls, archive: Any) -> Any:
+    def fromtarfile(cls, archive: Any) -> Self:
         after_end_mark, archive.at_end_mark = getattr(archive, "at_end_mark", False), False
         try:
             return super().fromtarfile(archive)
@@ -43,7 +44,7 @@ class _WholeHeader(tarfile.TarInfo):
 
 def _tar_files(path: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
     try:
-        with tarfile.open(path, "r|*", tarinfo=_WholeHeader, ignore_zeros=True) as archive:  # Archives may be joined.
+        with tarfile.open(path, "r|*", tarinfo=_StrictTarInfo, ignore_zeros=True) as archive:  # Archives may be joined.
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would remember every file.
                 inner = PurePosixPath(member.name)
@@ -53,9 +54,9 @@ def _tar_files(path: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
         raise OSError(error) from None
 
 
-def _tar_row(files: dict[PurePosixPath, bytes]) -> Any:
-    row: dict[str, Any] = {}
-    media: dict[str, dict[str, Any]] = {"images": {}, "videos": {}}
+def _tar_row(files: dict[PurePosixPath, bytes]) -> JsonDict:
+    row: JsonDict = {}
+    media: dict[str, JsonDict] = {"images": {}, "videos": {}}
     for path, content in sorted(files.items(), key=lambda item: (len(item[0].name), item[0].name)):
         suffix = path.suffix.lower()
         if suffix in IMAGE_SUFFIXES | VIDEO_SUFFIXES:

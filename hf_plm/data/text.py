@@ -1,19 +1,20 @@
-"""Opening a text file, whatever compressed and encoded it."""
+"""What the readers of files share: `Record`, and opening a file however it is compressed and encoded."""
 
 import codecs
 import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple, cast
 
-from hf_plm.data.notes import note
+from hf_plm.data.cache import warn_about_source
 from hf_plm.errors import DataError
 
-Records = Iterator[tuple[str, Any]]  # each row's place, and its value or a DataError
+CountKnownColumns = Callable[[list[str]], int]
+"""Says how many of some names are columns that we read, which tells a table's header from a title."""
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 
@@ -30,15 +31,27 @@ _DECODED = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]")
 _CHUNK = 2**20
 
 
+class Record(NamedTuple):
+    """A row as its file holds it."""
+
+    origin: str
+    number: int  # counting from 1
+    value: object  # a `DataError`, if the row cannot be parsed
+
+
+def format_origin(name: str, number: int, line: int | None = None) -> str:
+    """Where a row is, with its line if that is another number."""
+    return f"{name}, row {number}" if line in (None, number) else f"{name}, row {number} (line {line})"
+
+
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as stream:
         compressed = stream.read(2) == b"\x1f\x8b"
-    opened: Any = gzip.open(path) if compressed else path.open("rb")  # noqa: SIM115
-    return opened
+    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def file_errors(name: str) -> Iterator[None]:
     """Report a file that cannot be read to its end as a fault of the data."""
     try:
         yield
@@ -75,7 +88,9 @@ def _encoding(path: Path, name: str) -> str:
             cause="unknown encoding",
             origin=name,
         )
-    note(f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, save it as UTF-8.")
+    warn_about_source(
+        f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, save it as UTF-8."
+    )
     return "cp1252"
 
 
@@ -94,8 +109,3 @@ def row_too_large() -> DataError:
         "Keep large media in files, and check for a quote or bracket that is never closed.",
         cause="row over the size limit",
     )
-
-
-def place(name: str, row: int, line: int | None = None) -> str:
-    """Where a row is, counting from 1, with its line where that is another number."""
-    return f"{name}, row {row}" if line in (None, row) else f"{name}, row {row} (line {line})"

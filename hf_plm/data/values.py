@@ -1,32 +1,24 @@
-"""Single values in a row: text, numbers, lists, boxes and media."""
+"""Single values in a row: lists, boxes and media."""
 
 import ast
 import base64
 import io
 import json
-import math
-import numbers
 import os
 from collections.abc import Mapping
-from decimal import Decimal
-from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from PIL import Image
 
-from hf_plm.conversation import Media, MediaKind
+from hf_plm.conversation import Media, MediaKind, as_number, as_text, is_missing
 from hf_plm.data.json_rows import Number, parse_json
-from hf_plm.errors import DataError, quoted
-from hf_plm.media.images import as_it_looks
+from hf_plm.errors import DataError, bad_value, quoted
+from hf_plm.media.images import to_upright_rgb
 from hf_plm.media.remote import is_url
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm"})
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".flv", ".wmv"})
 _LONGEST_PATH = 4096
-
-
-def bad_value(name: str, value: Any, expected: str) -> DataError:
-    return DataError(f"{name} is {quoted(value)}", f"Write it as {expected}.", cause="bad value")
 
 
 def mapping_hint(ours: str, theirs: str = "my_column") -> str:
@@ -35,34 +27,8 @@ def mapping_hint(ours: str, theirs: str = "my_column") -> str:
     )
 
 
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # NaN is pandas' empty cell.
-
-
-def as_text(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        # Arrow stores UTF-8, which has no lone surrogates; the tokenizer would read them as U+FFFD too.
-        return str(value) if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if _is_missing(value):
-        raise DataError(f"{name} is null or missing", "Give it text, or remove the row.", cause="missing text")
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, numbers.Real | Decimal):
-        return str(value)
-    raise bad_value(name, value, "text")
-
-
-def as_number(value: Any, name: str) -> float:
-    try:
-        if not isinstance(value, bool) and math.isfinite(number := float(value)):
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise bad_value(name, value, "a number, such as 1.5")
-
-
-def from_cell(value: Any) -> Any:
-    """A list or object that a table holds as text."""
+def parse_cell(value: object) -> object:
+    """The list or object that a table holds as text; any other value as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -74,8 +40,8 @@ def from_cell(value: Any) -> Any:
             raise error from None
 
 
-def as_list(value: Any, name: str) -> list[Any]:
-    value = from_cell(value)
+def as_list(value: object, name: str) -> list[object]:
+    value = parse_cell(value)
     if isinstance(value, Mapping) and value and all(isinstance(column, list) for column in value.values()):
         # Older `datasets` stored a list of objects as an object of lists.
         if len({len(column) for column in value.values()}) == 1:
@@ -85,14 +51,14 @@ def as_list(value: Any, name: str) -> list[Any]:
     raise bad_value(name, value, "a list")
 
 
-def as_box(value: Any, name: str) -> list[float]:
+def as_box(value: object, name: str) -> list[float]:
     if not isinstance(value, list | tuple) or len(value) != 4:
         raise bad_value(name, value, "a list of four numbers")
     return [as_number(number, f"a number in {name}") for number in value]
 
 
-def as_bbox_map(value: Any) -> str | None:
-    value = from_cell(value)
+def as_bbox_map(value: object) -> str | None:
+    value = parse_cell(value)
     if not isinstance(value, Mapping) or not all(str(key).isdecimal() and len(str(key)) < 10 for key in value):
         raise bad_value("bbox_map", value, 'frame indices with corners, such as {"0": [10, 10, 50, 40]}')
     boxes = {str(int(key)): as_box(box, f"bbox_map[{key}]") for key, box in value.items() if box is not None}
@@ -102,16 +68,16 @@ def as_bbox_map(value: Any) -> str | None:
     return json.dumps(boxes) if boxes else None
 
 
-def media_list(value: Any) -> list[Any]:
+def media_list(value: object) -> list[object]:
     """A media column's items, whether it holds none, one or several."""
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        value = from_cell(value)
+        value = parse_cell(value)
     if isinstance(value, list | tuple):
         return [] if all(item is None for item in value) else list(value)
-    return [] if _is_missing(value) or (isinstance(value, str) and not value.strip()) else [value]
+    return [] if is_missing(value) or (isinstance(value, str) and not value.strip()) else [value]
 
 
-def as_media(value: Any, kind: MediaKind, root: str) -> Media:
+def as_media(value: object, kind: MediaKind, root: str) -> Media:
     if isinstance(value, Mapping):
         if isinstance(value.get("bytes"), bytes):
             return Media(kind, as_text(value.get("path") or "", "the path"), value["bytes"])
@@ -135,7 +101,7 @@ def as_media(value: Any, kind: MediaKind, root: str) -> Media:
 def _png(image: Image.Image) -> bytes:
     stream = io.BytesIO()
     try:
-        as_it_looks(image).save(stream, "PNG", compress_level=1, exif=b"")
+        to_upright_rgb(image).save(stream, "PNG", compress_level=1, exif=b"")
     except (OSError, ValueError) as error:
         raise DataError(f"the image cannot be read ({error})", "Replace it.", cause="unreadable image") from None
     return stream.getvalue()

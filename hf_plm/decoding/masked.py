@@ -1,12 +1,11 @@
 """MaskGIT's iterative decoding, over any masked model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessor, PreTrainedTokenizerBase, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_plm.decoding.schedules import continue_schedule, cosine_schedule, linear_temp_schedule
 from hf_plm.errors import UsageError, quoted, require_at_least, require_choice
@@ -16,9 +15,9 @@ _GREEDY_BELOW = 1e-6
 
 @torch.no_grad()
 def masked_decode(
-    model: Any,
+    model: torch.nn.Module,
     input_ids: torch.Tensor,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     attention_mask: torch.Tensor | None = None,
     num_steps: int = 8,
@@ -30,12 +29,29 @@ def masked_decode(
     already_filled: int | Sequence[int] = 0,
     seed: int = 0,
 ) -> torch.Tensor:
-    """`input_ids` [batch, length], with every mask token replaced by an ordinary one.
+    """Replace every mask token with an ordinary one, a few at a time.
 
-    Each step predicts all masked positions, samples them, and keeps as many as `schedule(num_steps, masks)` says: the
-    most confident first or, with `order="random"`, any. `temperature` is a function of a row's token schedule, or the
-    start of a `linear_temp_schedule`. `already_filled` counts, for each row, the tokens that an earlier call revealed,
-    so that the schedule goes on from there. With no `attention_mask`, padding is found by its id.
+    Each step predicts all masked positions, samples them, and keeps as many as the schedule says.
+
+    Args:
+        model (`torch.nn.Module`): A masked language model.
+        input_ids (`torch.Tensor`): Ids of shape `(batch, length)`.
+        tokenizer (`PreTrainedTokenizerBase`): The model's tokenizer.
+        attention_mask (`torch.Tensor`, *optional*): 1 for real tokens. By default, padding is found by its id.
+        num_steps (`int`, *optional*, defaults to 8): The number of steps.
+        schedule (`Callable`, *optional*, defaults to `cosine_schedule`):
+            Given `num_steps` and a row's number of masks, it returns how many each step reveals.
+        temperature (`float` or `Callable`, *optional*, defaults to 1.0):
+            The start of a `linear_temp_schedule`, or a function of a row's token schedule.
+        top_k (`int`, *optional*): Sample among this many of the likeliest tokens.
+        top_p (`float`, *optional*): Sample among the likeliest tokens that add up to this probability.
+        order (`str`, *optional*, defaults to `"confidence"`): Keep the most confident first or, with `"random"`, any.
+        already_filled (`int` or `Sequence[int]`, *optional*, defaults to 0):
+            For each row, the tokens that an earlier call revealed, so that the schedule goes on from there.
+        seed (`int`, *optional*, defaults to 0): Decides what is sampled.
+
+    Returns:
+        `torch.Tensor`: A copy of `input_ids` with no mask left.
     """
     require_choice("order", order, ("confidence", "random"))
     require_at_least(1, top_k=top_k)
@@ -62,7 +78,11 @@ def masked_decode(
         torch.Generator().manual_seed(int(np.random.SeedSequence([seed, row]).generate_state(1)[0]))
         for row in range(len(ids))
     ]
-    filters = [*([TopKLogitsWarper(top_k)] if top_k else []), *([TopPLogitsWarper(top_p)] if top_p else [])]
+    filters: list[LogitsProcessor] = []
+    if top_k:
+        filters.append(TopKLogitsWarper(top_k))
+    if top_p:
+        filters.append(TopPLogitsWarper(top_p))
     special = sorted(
         {
             *tokenizer.all_special_ids,
@@ -80,8 +100,8 @@ def masked_decode(
                 positions = masked[row].nonzero()[:, 0]
                 logits = row_logits[positions, : len(tokenizer)].float().cpu()
                 logits[:, [index for index in special if index < logits.shape[1]]] = -torch.inf
-                count, heat = plans[row][step]
-                tokens, confidence = _sample(logits, heat, filters, generators[row])
+                count, step_temperature = plans[row][step]
+                tokens, confidence = _sample(logits, step_temperature, filters, generators[row])
                 if order == "random":
                     confidence = torch.rand(len(tokens), generator=generators[row])
                 kept = confidence.topk(count).indices
@@ -101,22 +121,24 @@ def _plan(
 ) -> list[tuple[int, float]]:
     """How many tokens each of a row's steps reveals, and at what temperature."""
     whole = np.asarray(schedule(num_steps, masks + filled))
-    heats = np.asarray(temperature(whole) if callable(temperature) else linear_temp_schedule(temperature, whole))
+    temperatures = np.asarray(temperature(whole) if callable(temperature) else linear_temp_schedule(temperature, whole))
     counts = continue_schedule(whole, filled)
-    if counts.sum() != masks or len(heats) != len(whole):
+    if counts.sum() != masks or len(temperatures) != len(whole):
         raise UsageError(
             f"The schedule {quoted(whole.tolist())} must add up to {masks + filled} tokens, "
             "with one temperature a step."
         )
     return [
-        (count, heat)
-        for count, heat in zip(counts.tolist(), heats[len(heats) - len(counts) :].tolist(), strict=True)
+        (count, step_temperature)
+        for count, step_temperature in zip(
+            counts.tolist(), temperatures[len(temperatures) - len(counts) :].tolist(), strict=True
+        )
         if count
     ]
 
 
 def _sample(
-    logits: torch.Tensor, temperature: float, filters: list[Any], generator: torch.Generator
+    logits: torch.Tensor, temperature: float, filters: list[LogitsProcessor], generator: torch.Generator
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A token for each position, and the model's own probability of it, which no temperature flattens or saturates."""
     if temperature < _GREEDY_BELOW:

@@ -1,4 +1,4 @@
-"""How many tokens each step reveals, and at what temperature. These are 4M's schedules, with their edges mended."""
+"""How many tokens each step reveals, and at what temperature. These are 4M's schedules, with their edge cases fixed."""
 
 from numbers import Integral
 
@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from hf_plm.errors import UsageError, quoted, require_at_least
 
-_COLDEST = 1e-9
+_MIN_TEMPERATURE = 1e-9
 
 
 def _require_whole(minimum: int, **values: object) -> None:
@@ -31,7 +31,15 @@ def _share_left(counts: np.ndarray) -> np.ndarray:
 
 
 def cosine_schedule(num_steps: int, total_tokens: int) -> np.ndarray:
-    """Few tokens at first and last, and most in the middle."""
+    """Reveal few tokens at first and last, and most in the middle.
+
+    Args:
+        num_steps (`int`): The number of steps.
+        total_tokens (`int`): The tokens to reveal in all.
+
+    Returns:
+        `np.ndarray`: The tokens that each step reveals.
+    """
     _require_whole(1, num_steps=num_steps)
     _require_whole(0, total_tokens=total_tokens)
     masked = (1 + np.cos(np.pi * np.arange(num_steps) / num_steps)) / 2
@@ -41,7 +49,15 @@ def cosine_schedule(num_steps: int, total_tokens: int) -> np.ndarray:
 
 
 def linear_schedule(num_steps: int, total_tokens: int) -> np.ndarray:
-    """Nearly equal steps, the larger ones first, with no empty step."""
+    """Reveal tokens in nearly equal steps, the larger ones first, with no empty step.
+
+    Args:
+        num_steps (`int`): The number of steps.
+        total_tokens (`int`): The tokens to reveal in all.
+
+    Returns:
+        `np.ndarray`: The tokens that each step reveals.
+    """
     _require_whole(1, num_steps=num_steps)
     _require_whole(0, total_tokens=total_tokens)
     counts = np.diff(np.linspace(0, total_tokens, num_steps + 1, dtype=np.int64))
@@ -49,14 +65,31 @@ def linear_schedule(num_steps: int, total_tokens: int) -> np.ndarray:
 
 
 def continue_schedule(schedule: ArrayLike, num_current_tokens: int) -> np.ndarray:
-    """The steps that are left once this many tokens are revealed, with the first of them shortened."""
+    """Drop the part of a token schedule that is done.
+
+    Args:
+        schedule (`ArrayLike`): The tokens that each step reveals.
+        num_current_tokens (`int`): The tokens revealed so far.
+
+    Returns:
+        `np.ndarray`: The steps that are left, with the first of them shortened.
+    """
     _require_whole(0, num_current_tokens=num_current_tokens)
     revealed = _counts(schedule).cumsum()
     return np.diff(revealed[revealed > num_current_tokens], prepend=num_current_tokens)
 
 
 def decreasing_temp_schedule(max: float, min: float, token_schedule: ArrayLike) -> np.ndarray:
-    """From `max` to `min`, in proportion to the tokens revealed."""
+    """Lower the temperature in proportion to the tokens revealed.
+
+    Args:
+        max (`float`): The temperature with no token revealed.
+        min (`float`): The temperature with all revealed.
+        token_schedule (`ArrayLike`): The tokens that each step reveals.
+
+    Returns:
+        `np.ndarray`: A temperature for each step.
+    """
     require_at_least(0, max=max, min=min)
     return min + (max - min) * _share_left(_counts(token_schedule))
 
@@ -69,7 +102,19 @@ def onex_temp_schedule(
     min_linspace: float = 1,
     max_linspace: float = 100,
 ) -> np.ndarray:
-    """Like `decreasing_temp_schedule`, but falling faster, along x^−power."""
+    """Like `decreasing_temp_schedule`, but falling faster, along x^−power.
+
+    Args:
+        max_t (`float`): The temperature with no token revealed.
+        min_t (`float`): The temperature with all revealed.
+        token_schedule (`ArrayLike`): The tokens that each step reveals.
+        power (`float`, *optional*, defaults to 0.5): The curve's exponent.
+        min_linspace (`float`, *optional*, defaults to 1): Where x starts.
+        max_linspace (`float`, *optional*, defaults to 100): Where x ends.
+
+    Returns:
+        `np.ndarray`: A temperature for each step.
+    """
     require_at_least(0, max_t=max_t, min_t=min_t)
     if not (power > 0 and 0 < min_linspace < max_linspace):
         raise UsageError(
@@ -80,11 +125,19 @@ def onex_temp_schedule(
     curve = np.linspace(min_linspace, max_linspace, counts.sum()) ** -power
     curve = (curve - curve[-1]) / (curve[0] - curve[-1]) if len(curve) > 1 else np.ones(1)
     heights = np.pad(curve, (0, len(counts)))[: len(counts)]  # With more steps than tokens, the curve ends at 0.
-    return (min_t + (max_t - min_t) * _share_left(counts) * heights).clip(min=_COLDEST)
+    return (min_t + (max_t - min_t) * _share_left(counts) * heights).clip(min=_MIN_TEMPERATURE)
 
 
 def linear_temp_schedule(temp: float, token_schedule: ArrayLike) -> np.ndarray:
-    """`temp` times the share of tokens that is still masked before each step."""
+    """Scale a temperature by the share of tokens that is still masked before each step.
+
+    Args:
+        temp (`float`): The first step's temperature.
+        token_schedule (`ArrayLike`): The tokens that each step reveals.
+
+    Returns:
+        `np.ndarray`: A temperature for each step.
+    """
     require_at_least(0, temp=temp)
     counts = _counts(token_schedule)
-    return (temp * np.append(1, _share_left(counts))[: len(counts)]).clip(min=_COLDEST)
+    return (temp * np.append(1, _share_left(counts))[: len(counts)]).clip(min=_MIN_TEMPERATURE)

@@ -1,7 +1,8 @@
 """How close an answer is to the best of the accepted ones."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from rapidfuzz.distance import Levenshtein
 
@@ -9,14 +10,10 @@ _ANLS_THRESHOLD = 0.5
 _RELAXED_TOLERANCE = 0.05
 
 
-def scores(prediction: str, answers: Sequence[str]) -> dict[str, float]:
-    """Case and runs of whitespace count for nothing."""
-    ours, *accepted = (" ".join(text.lower().split()) for text in (prediction, *answers))
-    return {
-        "exact_match": float(ours in accepted),
-        "anls": max(_similarity(ours, answer) for answer in accepted),
-        "relaxed_accuracy": float(any(_is_near(ours, answer) for answer in accepted)),
-    }
+def score_answer(prediction: str, answers: Sequence[str]) -> dict[str, float]:
+    """Each of `SCORES`, against the accepted answer that suits it best. Case and runs of whitespace do not count."""
+    prediction, *accepted = (" ".join(text.lower().split()) for text in (prediction, *answers))
+    return {name: float(max(score(prediction, answer) for answer in accepted)) for name, score in SCORES.items()}
 
 
 def _similarity(prediction: str, answer: str) -> float:
@@ -39,3 +36,11 @@ def _number(text: str) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) else None
+
+
+SCORES: dict[str, Callable[[str, str], float]] = {
+    "exact_match": operator.eq,
+    "anls": _similarity,
+    "relaxed_accuracy": _is_near,
+}
+"""Each takes a prediction and one accepted answer."""

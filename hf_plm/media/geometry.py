@@ -22,7 +22,24 @@ def _grids(max_tiles: int) -> list[Grid]:
 
 @lru_cache(maxsize=65536)
 def tile_grid(width: int, height: int, tile_size: int = 448, max_tiles: int = 36) -> Grid:
-    """The (columns, rows) into which Meta cuts an image of this size."""
+    """Choose the grid into which Meta cuts an image.
+
+    Args:
+        width (`int`): The image's width, in pixels.
+        height (`int`): Its height.
+        tile_size (`int`, *optional*, defaults to 448): The side of a tile.
+        max_tiles (`int`, *optional*, defaults to 36): The most tiles in the grid.
+
+    Returns:
+        `tuple[int, int]`: The columns and rows.
+
+    Example:
+
+    ```python
+    >>> tile_grid(1600, 400, max_tiles=4)
+    (4, 1)
+    ```
+    """
     require_at_least(1, width=width, height=height, tile_size=tile_size, max_tiles=max_tiles)
     aspect = width / height
     grids = _grids(max_tiles)
@@ -57,7 +74,18 @@ def choose_grid(width: int, height: int, tile_size: int, max_tiles: int, tiling:
 def frame_indices(
     num_frames: int, fps: float, max_frames: int = 32, start_time: float | None = None, end_time: float | None = None
 ) -> list[int]:
-    """The frames that Meta takes from a clip: about one a second, thinned or filled in to the limit."""
+    """Choose the frames that Meta takes from a clip: about one a second, thinned or filled in to the limit.
+
+    Args:
+        num_frames (`int`): The frames in the whole video.
+        fps (`float`): Its frames a second.
+        max_frames (`int`, *optional*, defaults to 32): The most frames to take.
+        start_time (`float`, *optional*): Where the clip starts, in seconds.
+        end_time (`float`, *optional*): Where it ends.
+
+    Returns:
+        `list[int]`: Frame indices, in ascending order.
+    """
     require_at_least(1, num_frames=num_frames, max_frames=max_frames)
     require_at_least(1e-9, fps=fps)
     start, end = (start_time or 0) * fps, math.inf if end_time is None else end_time * fps

@@ -1,4 +1,4 @@
-"""Reading a picture as it looks, and cutting it into tiles."""
+"""Reading a picture as a viewer shows it, and cutting it into tiles."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -52,7 +52,7 @@ def image_size(media: Media) -> tuple[int, int]:
 
 def read_image(media: Media) -> Image.Image:
     with _opened(media) as image:
-        return as_it_looks(image)
+        return to_upright_rgb(image)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -66,7 +66,7 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in _UPRIGHT else 1
 
 
-def as_it_looks(image: Image.Image) -> Image.Image:
+def to_upright_rgb(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB, with transparency laid on white."""
     orientation = _orientation(image)
     image.load()
@@ -86,14 +86,24 @@ def as_it_looks(image: Image.Image) -> Image.Image:
 def image_tiles(
     pil_image: Image.Image, tile_size: int = 448, max_tiles: int = 36, *, tiling: str = "thumb+tile"
 ) -> torch.Tensor:
-    """uint8 [tiles, 3, S, S]: the whole picture as one tile, then its grid, row by row."""
+    """Cut a picture into tiles, as training does.
+
+    Args:
+        pil_image (`PIL.Image.Image`): The picture, in any mode. Its EXIF orientation is applied.
+        tile_size (`int`, *optional*, defaults to 448): The side of a tile, in pixels.
+        max_tiles (`int`, *optional*, defaults to 36): The most tiles in the grid.
+        tiling (`str`, *optional*, defaults to `"thumb+tile"`): As in `PLMProcessor`.
+
+    Returns:
+        `torch.Tensor`: uint8, of shape `(tiles, 3, tile_size, tile_size)`: a thumbnail, then the grid, row by row.
+    """
     require_choice("tiling", tiling, TILINGS)
-    image = as_it_looks(pil_image)
+    image = to_upright_rgb(pil_image)
     return cut_tiles(image, tile_size, choose_grid(*image.size, tile_size, max_tiles, tiling))
 
 
 def empty_tiles(count: int, tile_size: int) -> torch.Tensor:
-    """Colours lie side by side in memory, as the resize leaves them: sorting them into planes takes longer than it."""
+    """uint8 [count, 3, S, S], channels-last as the resize gives them: reordering would take longer than resizing."""
     return torch.empty(count, tile_size, tile_size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
 
 
@@ -115,7 +125,7 @@ def _resize(pixels: torch.Tensor, width: int, height: int) -> torch.Tensor:
     return torch.nn.functional.interpolate(pixels, (height, width), mode="bicubic", antialias=True)[0]
 
 
-def normalized(tiles: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
+def normalize(tiles: torch.Tensor, mean: Sequence[float], std: Sequence[float]) -> torch.Tensor:
     """uint8 [..., 3, S, S] as the float32 that a tower takes, on the same device."""
     shift, scale = (255 * torch.tensor([mean, std]).view(2, 3, 1, 1)).to(tiles.device, non_blocking=True)
     return tiles.to(torch.float32, memory_format=torch.contiguous_format, copy=True).sub_(shift).div_(scale)

@@ -1,17 +1,18 @@
 """Remote media, which is fetched only when the user opts in, and then once."""
 
-import shutil
-import urllib.request
-from http.client import HTTPException
+import ssl
+from functools import cache
 from pathlib import Path
 from uuid import uuid4
 
+import httpx
 import xxhash
 
 from hf_plm.conversation import Media
 from hf_plm.errors import DataError
 
 _TIMEOUT_SECONDS = 30
+_ssl_context = cache(ssl.create_default_context)  # the system's certificates, which are slow to load
 
 
 def is_url(path: str) -> bool:
@@ -23,7 +24,9 @@ def playlist_format(head: bytes) -> str | None:
     head = head.lstrip(b"\xef\xbb\xbf \r\n")
     if head.startswith(b"<") and b"<MPD" in head:
         return "dash"
-    return "hls" if head.startswith(b"#EXTM3U") else "concat" if head.startswith(b"ffconcat") else None
+    if head.startswith(b"#EXTM3U"):
+        return "hls"
+    return "concat" if head.startswith(b"ffconcat") else None
 
 
 def needs_opt_in(problem: str) -> DataError:
@@ -54,7 +57,7 @@ def fetch(media: Media, folder: Path) -> Media:
         try:
             _download(media, partial)
             partial.replace(target)
-        except (OSError, ValueError, HTTPException) as error:
+        except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
             raise DataError(
                 f"the {media.name} could not be fetched ({error})", "Check the address.", cause="failed download"
             ) from None
@@ -70,11 +73,18 @@ def _head(path: Path) -> bytes:
 
 def _download(media: Media, target: Path) -> None:
     if is_url(media.path):
-        request = urllib.request.Request(media.path, headers={"User-Agent": "hf_plm"})
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as stream:
-            shutil.copyfileobj(response, stream)
-            if getattr(response, "length", None):
-                raise OSError("the connection closed early")
+        with httpx.stream(
+            "GET",
+            media.path,
+            headers={"User-Agent": "hf_plm"},
+            follow_redirects=True,
+            timeout=_TIMEOUT_SECONDS,
+            verify=_ssl_context(),
+        ) as response:
+            if not response.is_success:
+                raise OSError(f"HTTP Error {response.status_code}: {response.reason_phrase}")
+            with target.open("wb") as stream:
+                stream.writelines(response.iter_bytes())
     if media.kind == "video" and (kind := playlist_format(_head(target if is_url(media.path) else Path(media.path)))):
         _join_playlist(media.path, kind, target)
 

@@ -87,7 +87,7 @@ class Video:
         self._container.close()
 
     @property
-    def promised_seconds(self) -> float:
+    def header_seconds(self) -> float:
         """How long the header says that the picture lasts."""
         stream = self._stream
         if stream.frames:

@@ -3,52 +3,54 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_plm.errors import UsageError
-from hf_plm.hub import find_file, read_json
-from hf_plm.models.digest import weights_digest
-from hf_plm.models.strict import tensor_mismatch
+from hf_plm.hub import NO_OPTIONS, HubOptions, find_file, read_json
+from hf_plm.models.weights import tensor_mismatch, weights_fingerprint
 from hf_plm.processor import PLMProcessor
-from hf_plm.records import read_record, write_record
-from hf_plm.storage import new_folder, open_up_weights
+from hf_plm.storage import JsonDict, atomic_folder, fix_weight_permissions, read_record, write_record
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 FORMAT_VERSION = 1
-_RECORD = "plm_adapter.json"
+_RECORD_FILE = "plm_adapter.json"
 
 
-def has_adapter(model: Any) -> bool:
+def has_adapter(model: object) -> bool:
     return hasattr(model, "peft_config")
 
 
-def save_base(model: Any, processor: PLMProcessor, folder: Path) -> None:
+def save_base(model: PreTrainedModel, processor: PLMProcessor, folder: Path) -> None:
     """An adapter names its base, so one that exists only in memory is written out."""
     shutil.rmtree(folder, ignore_errors=True)
-    with new_folder(folder) as partial:
+    with atomic_folder(folder) as partial:
         model.save_pretrained(partial)
         processor.save_pretrained(partial)
-        open_up_weights(partial)
+        fix_weight_permissions(partial)
 
 
-def save_adapter(model: Any, weights: dict[str, torch.Tensor], base_digest: str, folder: Path) -> None:
+def save_adapter(model: "PeftModel", weights: dict[str, torch.Tensor], base_fingerprint: str, folder: Path) -> None:
     model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft writes a blank form.
     base = Path(model.peft_config["default"].base_model_name_or_path or "")
     relative = os.path.relpath(base, folder.resolve()) if base.is_absolute() else None
-    write_record(folder / _RECORD, FORMAT_VERSION, {"base_weights": base_digest, "base_from_here": relative})
+    write_record(folder / _RECORD_FILE, FORMAT_VERSION, {"base_weights": base_fingerprint, "base_from_here": relative})
 
 
-def base_of(source: str, **hub_options: Any) -> str | None:
+def base_of(source: str, hub_options: HubOptions = NO_OPTIONS) -> str | None:
     """The model that an adapter was trained on, also if the two have moved together; None if it is no adapter."""
-    if not (adapter := read_json(source, "adapter_config.json", **hub_options)):
+    if not (adapter := read_json(source, "adapter_config.json", hub_options)):
         return None
     base = adapter["base_model_name_or_path"] or ""
     if base and not base.startswith(("/", "..")):
         return base
-    for place in filter(None, (base, _record(source, hub_options).get("base_from_here"))):
-        if (path := Path(source, hub_options.get("subfolder") or "", place)).is_dir():
+    for location in filter(None, (base, _read_record(source, hub_options).get("base_from_here"))):
+        if (path := Path(source, hub_options.get("subfolder") or "", location)).is_dir():
             return str(path)
     raise UsageError(
         f"{source} is an adapter for the model {base!r}, which is not there. "
@@ -56,32 +58,32 @@ def base_of(source: str, **hub_options: Any) -> str | None:
     )
 
 
-def merged(base: Any, source: str, **hub_options: Any) -> Any:
+def merge_adapter(base: PreTrainedModel, source: str, hub_options: HubOptions = NO_OPTIONS) -> PreTrainedModel:
     """The base model, with the adapter added into its weights."""
     from peft import PeftModel
 
-    trained_on = _record(source, hub_options).get("base_weights")
+    trained_on = _read_record(source, hub_options).get("base_weights")
     # Other types round the weights otherwise, and offloaded ones cannot be read.
     comparable = all(one.dtype in (torch.float32, torch.bfloat16) and not one.is_meta for one in base.parameters())
-    if trained_on and comparable and trained_on != weights_digest(base):
+    if trained_on and comparable and trained_on != weights_fingerprint(base):
         raise UsageError(
             f"{base.name_or_path} has other weights than when the adapter {source} was trained on it. "
-            f"Restore them or, to merge the two all the same, delete the adapter's {_RECORD}."
+            f"Restore them or, to merge the two all the same, delete the adapter's {_RECORD_FILE}."
         )
     model = PeftModel.from_pretrained(base, source, **hub_options)
-    _whole_weights(model, source, hub_options)
+    _read_weights(model, source, hub_options)
     return model.merge_and_unload().requires_grad_()
 
 
-def load_adapter(model: Any, source: str) -> None:
+def load_adapter(model: "PeftModel", source: str) -> None:
     """Set the weights of a model's adapter."""
     from peft import set_peft_model_state_dict
 
-    _record(source, {})  # It refuses a newer format.
-    set_peft_model_state_dict(model, _whole_weights(model, source, {}))
+    _read_record(source, {})  # It refuses a newer format.
+    set_peft_model_state_dict(model, _read_weights(model, source, {}))
 
 
-def _whole_weights(model: Any, source: str, hub_options: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _read_weights(model: "PeftModel", source: str, hub_options: HubOptions) -> dict[str, torch.Tensor]:
     """The stored tensors, if none is missing; peft would leave those as they started."""
     from peft import get_peft_model_state_dict, load_peft_weights
 
@@ -92,7 +94,7 @@ def _whole_weights(model: Any, source: str, hub_options: dict[str, Any]) -> dict
     return weights
 
 
-def _record(source: str, hub_options: dict[str, Any]) -> dict[str, Any]:
+def _read_record(source: str, hub_options: HubOptions) -> JsonDict:
     """Empty for an adapter that peft saved alone."""
-    path = find_file(source, _RECORD, **hub_options)
+    path = find_file(source, _RECORD_FILE, hub_options)
     return read_record(path, FORMAT_VERSION) if path else {}

@@ -2,72 +2,22 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from hf_plm.batching.batch import Packing
 from hf_plm.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 IMPLEMENTATION = "hf_plm_packed"
-
-
-class Packing:
-    """How a packed row is laid out: group after group, each a prefix and then what each of its samples adds.
-
-    A group is given by those lengths. A sample that shares nothing is a prefix alone.
-    """
-
-    def __init__(self, groups: Sequence[Sequence[int]]) -> None:
-        self.lengths = [length for group in groups for length in group]
-        firsts = accumulate(map(len, groups), initial=0)
-        self.prefix_of = [
-            None if index == 0 else first
-            for group, first in zip(groups, firsts, strict=False)
-            for index in range(len(group))
-        ]
-        self.key_lengths = [
-            length + (0 if prefix is None else self.lengths[prefix])
-            for length, prefix in zip(self.lengths, self.prefix_of, strict=True)
-        ]
-        self._indices: dict[torch.device, tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
-
-    @staticmethod
-    def from_positions(position_ids: torch.Tensor) -> "Packing":
-        starts = (position_ids.diff() != 1).nonzero().flatten().add(1).tolist()
-        return Packing([[end - start] for start, end in zip([0, *starts], [*starts, len(position_ids)], strict=True)])
-
-    def indices(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """Where each segment's queries and keys start, and which keys to gather if any prefix is shared."""
-        if device not in self._indices:
-            edges = (
-                torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-                for lengths in (self.lengths, self.key_lengths)
-            )
-            query_edges, key_edges = (tensor.to(device, non_blocking=True) for tensor in edges)
-            gather = None
-            if self.key_lengths != self.lengths:
-                gather = torch.cat(self.keys_by_segment(torch.arange(sum(self.lengths)), 0)).to(
-                    device, non_blocking=True
-                )
-            self._indices[device] = query_edges, key_edges, gather
-        return self._indices[device]
-
-    def keys_by_segment(self, states: torch.Tensor, dim: int) -> list[torch.Tensor]:
-        # One split, because the gradient of each separate slice would be as large as the whole.
-        pieces = states.split(self.lengths, dim)
-        return [
-            piece if prefix is None else torch.cat([pieces[prefix], piece], dim)
-            for piece, prefix in zip(pieces, self.prefix_of, strict=True)
-        ]
 
 
 def packed_attention(
@@ -101,8 +51,8 @@ def _may_be_packed(attention_mask: torch.Tensor | None, batch_size: int, queries
 
 
 def _mask(
-    batch_size: int, q_length: int, kv_length: int, attention_mask: torch.Tensor | None = None, **kwargs: Any
-) -> Any:
+    batch_size: int, q_length: int, kv_length: int, attention_mask: torch.Tensor | None = None, **kwargs: object
+) -> torch.Tensor | None:
     if _may_be_packed(attention_mask, batch_size, q_length, kv_length):
         return None
     return sdpa_mask(batch_size, q_length, kv_length, attention_mask=attention_mask, **kwargs)
@@ -123,11 +73,11 @@ def _segment_by_segment(
     for q, k, v in zip(
         query.split(packing.lengths, 2), packing.keys_by_segment(key, 2), packing.keys_by_segment(value, 2), strict=True
     ):
-        before = k.shape[2] - q.shape[2]
+        prefix_length = k.shape[2] - q.shape[2]
         mask = None
-        if before or window:
-            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(before)
-            mask = mask.triu(before - window + 1) if window else mask
+        if prefix_length or window:
+            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(prefix_length)
+            mask = mask.triu(prefix_length - window + 1) if window else mask
         output = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
@@ -140,19 +90,17 @@ def _in_one_kernel(
 ) -> torch.Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    query_edges, key_edges, gather = packing.indices(query.device)
+    query_offsets, key_offsets, key_index = packing.kernel_indices(query.device)
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
-    if gather is not None:
-        k, v = k.index_select(0, gather), v.index_select(0, gather)
+    if key_index is not None:
+        k, v = k.index_select(0, key_index), v.index_select(0, key_index)
     options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}  # causal, aligned at the last key
     if _kernel_groups_heads():
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     else:
         k, v = (states.repeat_interleave(q.shape[1] // states.shape[1], 1) for states in (k, v))
-    output: Any = varlen_attn(
-        q, k, v, query_edges, key_edges, max(packing.lengths), max(packing.key_lengths), **options
-    )
-    return output.unsqueeze(0)
+    output = varlen_attn(q, k, v, query_offsets, key_offsets, max(packing.lengths), max(packing.key_lengths), **options)
+    return cast(torch.Tensor, output).unsqueeze(0)
 
 
 @cache
@@ -193,20 +141,25 @@ def _kernel_works(device: torch.device, dtype: torch.dtype, channels: int) -> bo
     return False
 
 
+def uses_packed_attention(model: PreTrainedModel) -> bool:
+    return _implementation(model.get_decoder()) == IMPLEMENTATION
+
+
+def _implementation(model: PreTrainedModel) -> str:
+    return model.config._attn_implementation  # transformers has a public setter, and no getter.
+
+
 @contextmanager
-def packed_attention_in(model: PreTrainedModel) -> Iterator[None]:
+def use_packed_attention(model: PreTrainedModel) -> Iterator[None]:
     """Use this attention in a PLM's language model for a while. A saved model does not record the choice."""
     language_model = model.get_decoder()
     config = language_model.config
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    before = config._attn_implementation
-    if (
-        language_model._supports_attention_backend
-        and not other_layers
-        and not getattr(config, "attn_logit_softcapping", None)
-    ):
+    has_softcap = getattr(config, "attn_logit_softcapping", None)
+    before = _implementation(language_model)
+    if language_model.is_backend_compatible() and not other_layers and not has_softcap:
         language_model.set_attn_implementation(IMPLEMENTATION)
-    if config._attn_implementation != IMPLEMENTATION:
+    if not uses_packed_attention(model):
         raise UsageError(
             f"A {config.model_type} language model cannot keep packed samples apart. Set packing to false."
         )

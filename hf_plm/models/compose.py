@@ -1,6 +1,5 @@
 """A new PLM from a pretrained language model and vision tower, as in Meta's first training stage."""
 
-import os
 from typing import Any
 
 import torch
@@ -18,22 +17,38 @@ from transformers.models.perception_lm.modeling_perception_lm import PerceptionL
 
 from hf_plm.errors import UsageError
 from hf_plm.hub import read_json
-from hf_plm.models.pairing import set_stops
-from hf_plm.models.strict import load_whole
+from hf_plm.models.pairing import set_stop_tokens
 from hf_plm.models.towers import resize_positions, tower_pixels, tower_tokens
+from hf_plm.models.weights import load_strictly
 from hf_plm.processor import PLMProcessor
-from hf_plm.storage import expanded
+from hf_plm.storage import PathLike, expand_user
 from hf_plm.tokenizer import PLMTokenizer
 
 
 def compose_model(
-    language_model: str | os.PathLike[str], vision_model: str | os.PathLike[str], *, seed: int = 0, **settings: Any
+    language_model: PathLike, vision_model: PathLike, *, seed: int = 0, **settings: Any
 ) -> tuple[PerceptionLMForConditionalGeneration, PLMProcessor]:
-    """Join two pretrained models with a new projector, drawn from `seed`. `settings` are `PLMProcessor`'s.
+    """Make a new PLM from a pretrained language model and vision tower, with a new projector between them.
 
-    The tile size, patch size and pixel statistics default to the tower's, and the format to the language model's.
+    Args:
+        language_model (`str` or `os.PathLike`): A causal language model's folder or Hub name.
+        vision_model (`str` or `os.PathLike`): That of a vision transformer with at most one class token.
+        seed (`int`, *optional*, defaults to 0): Decides the projector's weights.
+        **settings: Arguments of `PLMProcessor`. The tile size, patch size and pixel statistics default to the tower's,
+            and the conversation format to the language model's.
+
+    Returns:
+        `tuple[PerceptionLMForConditionalGeneration, PLMProcessor]`
+
+    Example:
+
+    ```python
+    >>> model, processor = compose_model("HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small")
+    >>> processor.conversation_format
+    'chatml'
+    ```
     """
-    language_model, vision_model = expanded(language_model), expanded(vision_model)
+    language_model, vision_model = expand_user(language_model), expand_user(vision_model)
     processor = compose_processor(language_model, vision_model, **settings)
     return join_models(language_model, vision_model, processor, seed), processor
 
@@ -45,14 +60,14 @@ def join_models(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         # A classifier's checkpoint has no pooler, and PLM reads the tower below it.
-        tower = load_whole(
-            AutoModel, vision_model, spare=("pooler",), config=_tower_config(vision_model), dtype=torch.float32
+        tower = load_strictly(
+            AutoModel, vision_model, optional=("pooler",), config=_tower_config(vision_model), dtype=torch.float32
         )
         has_class_token = _fit_tower(tower, vision_model, processor)
         width = tower.timm_model.embed_dim if hasattr(tower, "timm_model") else tower.config.hidden_size
         tower.config.model_args = {**(getattr(tower.config, "model_args", None) or {}), "embed_dim": width}
 
-        causal = load_whole(AutoModelForCausalLM, language_model, spare=(), dtype=torch.float32)
+        causal = load_strictly(AutoModelForCausalLM, language_model, optional=(), dtype=torch.float32)
         _grow_embeddings(causal, len(processor.tokenizer))
         config = PerceptionLMConfig(
             text_config=causal.config,
@@ -70,7 +85,7 @@ def join_models(
     model.lm_head = causal.get_output_embeddings()
     model.config.text_config, model.config.vision_config = causal.config, tower.config
     model.generation_config = GenerationConfig(bos_token_id=processor.tokenizer.bos_token_id)
-    set_stops(model, processor)
+    set_stop_tokens(model, processor)
     return model.eval()
 
 

@@ -14,7 +14,7 @@ from hf_plm.models.meta_layout import meta_weights, read_meta_checkpoint
 from hf_plm.models.meta_params import params_from_config
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.folder import META_DATA_SETTINGS
-from hf_plm.storage import new_folder, open_up_weights
+from hf_plm.storage import atomic_folder, fix_weight_permissions
 from hf_plm.tokenizer.vocabulary import write_tokenizer_model
 
 _SHARD_SIZE = "1GB"  # A shard is copied in memory while it is written.
@@ -25,7 +25,7 @@ def convert(source: str, target: Path, to: str | None = None) -> str:
     checkpoint = None if find_file(source, "config.json") else find_meta_checkpoint(source)
     to = to or ("transformers" if checkpoint else "meta")
     require_choice("The layout", to, ("meta", "transformers"))
-    with new_folder(target) as folder:
+    with atomic_folder(target) as folder:
         processor = PLMProcessor.from_pretrained(source)
         if to == "meta":
             _write_meta(source, processor, folder)
@@ -35,7 +35,7 @@ def convert(source: str, target: Path, to: str | None = None) -> str:
             _write_transformers(checkpoint, processor, folder)
         else:
             load_model(source, dtype="auto").save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-        open_up_weights(folder)
+        fix_weight_permissions(folder)
     return to
 
 
@@ -59,14 +59,14 @@ def _write_meta(source: str, processor: PLMProcessor, folder: Path) -> None:
     params = params_from_config(model.config)
     tokenizer = processor.tokenizer
     ranks = tokenizer.vocab_size
-    obstacles = {
+    unsupported = {
         "a vocabulary other than Llama 3's ranks and 256 control tokens": not tokenizer.vocabulary.fits_tokenizer_model
         or (len(tokenizer), tokenizer.image_token_id) != (ranks + 256, ranks + 2),
         "the fit tiling": processor.tiling == "fit",
         "the chatml format": processor.conversation_format == "chatml",
         "a pixel mean or deviation other than 0.5": {*processor.image_mean, *processor.image_std} != {0.5},
     }
-    if found := [obstacle for obstacle, present in obstacles.items() if present]:
+    if found := [feature for feature, present in unsupported.items() if present]:
         raise UsageError(
             f"{source} uses {' and '.join(found)}, which Meta's code lacks. Keep it in transformers' layout."
         )

@@ -1,45 +1,60 @@
 """Opening a PLM, in either layout or as a LoRA adapter."""
 
-import os
 from typing import Any
 
 import torch
 from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
 from hf_plm.errors import UsageError
-from hf_plm.hub import HUB_OPTIONS, find_meta_checkpoint, read_json
-from hf_plm.models.adapters import base_of, merged
+from hf_plm.hub import HUB_OPTIONS, HubOptions, find_meta_checkpoint, read_json
+from hf_plm.models.adapters import base_of, merge_adapter
 from hf_plm.models.meta_layout import read_meta_checkpoint
 from hf_plm.models.meta_params import config_from_params
-from hf_plm.models.strict import load_whole
+from hf_plm.models.weights import load_strictly
 from hf_plm.run_folder import require_finished
-from hf_plm.storage import expanded
+from hf_plm.storage import PathLike, expand_user
 
 
 def load_model(
-    source: str | os.PathLike[str],
+    source: PathLike,
     *,
     dtype: torch.dtype | str = torch.float32,
     pooling_ratio: int | None = None,
     **options: Any,
 ) -> PerceptionLMForConditionalGeneration:
-    """Open a PLM in transformers' layout or Meta's, or a LoRA adapter merged into its base.
+    """Load a PLM in transformers' layout or Meta's, or a LoRA adapter merged into its base.
 
-    Weights are float32 whatever the checkpoint holds, because small updates vanish in bf16; `dtype="auto"` keeps the
-    checkpoint's. The pooling has no weights, so `pooling_ratio` may change it. Other options go to `from_pretrained`.
+    Args:
+        source (`str` or `os.PathLike`): A folder or a Hub name.
+        dtype (`torch.dtype` or `str`, *optional*, defaults to `torch.float32`):
+            `"auto"` keeps the checkpoint's. The default suits training, because small updates vanish in bf16.
+        pooling_ratio (`int`, *optional*): In place of the checkpoint's. The pooling has no weights, so it may change.
+        **options: Passed to `from_pretrained`.
+
+    Returns:
+        `PerceptionLMForConditionalGeneration`
+
+    Raises:
+        `UsageError`: If a tensor is missing, extra or of the wrong shape.
+
+    Example:
+
+    ```python
+    >>> model = load_model("facebook/Perception-LM-1B", dtype="auto")
+    ```
     """
-    source = expanded(source)
+    source = expand_user(source)
     hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
     if _has_own_config(source, hub_options):
         if pooling_ratio:
             options["projector_pooling_ratio"] = pooling_ratio
-        return load_whole(PerceptionLMForConditionalGeneration, source, dtype=dtype, **options)
-    if base := base_of(source, **hub_options):
-        processor = read_json(source, "processor_config.json", **hub_options) or {}
+        return load_strictly(PerceptionLMForConditionalGeneration, source, dtype=dtype, **options)
+    if base := base_of(source, hub_options):
+        processor = read_json(source, "processor_config.json", hub_options) or {}
         options = {name: value for name, value in options.items() if name not in ("subfolder", "revision")}
         model = load_model(base, dtype=dtype, pooling_ratio=pooling_ratio or processor.get("pooling_ratio"), **options)
-        return merged(model, source, **hub_options)
-    if (checkpoint := find_meta_checkpoint(source, **hub_options)) is None:
+        return merge_adapter(model, source, hub_options)
+    if (checkpoint := find_meta_checkpoint(source, hub_options)) is None:
         require_finished(source)
         raise no_model_in(source)
     config, weights = read_meta_checkpoint(checkpoint)
@@ -66,8 +81,8 @@ def no_model_in(source: str) -> UsageError:
     return UsageError(f"{source} holds no model: no config.json, adapter_config.json or params.json. Check the folder.")
 
 
-def _has_own_config(source: str, hub_options: dict[str, Any]) -> bool:
-    config = read_json(source, "config.json", **hub_options)
+def _has_own_config(source: str, hub_options: HubOptions) -> bool:
+    config = read_json(source, "config.json", hub_options)
     if config is not None and config.get("model_type") != "perception_lm":
         raise UsageError(
             f"{source} is a {config.get('model_type')} model, not a PLM. To give a language model a vision tower, "

@@ -10,7 +10,7 @@ from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneratio
 from hf_plm.errors import UsageError
 from hf_plm.hub import MetaCheckpoint
 from hf_plm.models.meta_params import config_from_params
-from hf_plm.models.strict import tensor_mismatch
+from hf_plm.models.weights import tensor_mismatch
 
 Weights = dict[str, torch.Tensor]
 

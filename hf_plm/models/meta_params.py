@@ -1,12 +1,12 @@
 """The `model` section of Meta's `params.json`, to and from transformers' config."""
 
 import copy
-from typing import Any
 
 import torch
 from transformers import AutoModel, LlamaConfig, PerceptionLMConfig, TimmWrapperConfig
 
 from hf_plm.errors import UsageError
+from hf_plm.storage import JsonDict
 
 TOWER = "vit_pe_lang_large_patch14_448"
 
@@ -43,21 +43,21 @@ _VISION = (
     ("use_ln_post", "use_post_transformer_norm", False),
 )
 
-_Table = tuple[tuple[str, str, Any], ...]
+_Table = tuple[tuple[str, str, object], ...]
 
 
-def _translate(section: dict[str, Any], table: _Table) -> dict[str, Any]:
+def _translate(section: JsonDict, table: _Table) -> JsonDict:
     if missing := [name for name, _, default in table if default is _REQUIRED and section.get(name) is None]:
         raise UsageError(f"params.json lacks {', '.join(missing)}. Use the file that was saved with the checkpoint.")
     return {ours: default if section.get(name) is None else section[name] for name, ours, default in table}
 
 
-def _feed_forward_size(model: dict[str, Any]) -> int:
+def _feed_forward_size(model: JsonDict) -> int:
     size = int((model.get("ffn_dim_multiplier") or 1) * (8 * model["dim"] // 3))
     return size + -size % model.get("multiple_of", 256)
 
 
-def config_from_params(params: dict[str, Any]) -> PerceptionLMConfig:
+def config_from_params(params: JsonDict) -> PerceptionLMConfig:
     model, vision = params["model"], params["model"]["vision_model"]
     text = _translate(model, _TEXT)
     if vision.get("use_rope2d") is False or model.get("sliding_window"):
@@ -84,7 +84,7 @@ def config_from_params(params: dict[str, Any]) -> PerceptionLMConfig:
     )
 
 
-def _tower_settings(vision: TimmWrapperConfig) -> dict[str, Any]:
+def _tower_settings(vision: TimmWrapperConfig) -> JsonDict:
     """Read off the built tower, because a config holds only what differs from its architecture's defaults."""
     with torch.device("meta"):
         tower = AutoModel.from_config(vision).timm_model
@@ -109,7 +109,7 @@ def _tower_settings(vision: TimmWrapperConfig) -> dict[str, Any]:
     }
 
 
-def params_from_config(config: PerceptionLMConfig) -> dict[str, Any]:
+def params_from_config(config: PerceptionLMConfig) -> JsonDict:
     text, vision = config.text_config, config.vision_config
     rope = text.rope_parameters
     architecture = getattr(vision, "architecture", vision.model_type)

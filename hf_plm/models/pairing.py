@@ -40,7 +40,7 @@ def check_config(config: PerceptionLMConfig, processor: PLMProcessor) -> None:
     check_pair(skeleton, processor)
 
 
-def set_stops(model: PerceptionLMForConditionalGeneration, processor: PLMProcessor) -> None:
+def set_stop_tokens(model: PerceptionLMForConditionalGeneration, processor: PLMProcessor) -> None:
     """Tell stock `generate` where an answer ends."""
     model.generation_config.eos_token_id = processor.stop_tokens
     model.generation_config.pad_token_id = processor.tokenizer.pad_token_id

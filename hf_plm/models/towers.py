@@ -7,9 +7,10 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from hf_plm.errors import UsageError
 from hf_plm.hub import read_json
+from hf_plm.storage import JsonDict
 
 
-def tower_pixels(source: str, config: PreTrainedConfig) -> dict[str, Any]:
+def tower_pixels(source: str, config: PreTrainedConfig) -> JsonDict:
     """What a vision model's files say of its input, by `PLMProcessor`'s names."""
     if config.model_type == "timm_wrapper":
         with torch.device("meta"):

@@ -1,30 +1,152 @@
-"""One row as it is stored: tokens, and references to its media."""
+"""`Example`: one tokenized row with references to its media, and the form in which a dataset stores it.
+
+A stock `Trainer` drops every column that is not named after an argument of the model. So whatever the collator needs
+beside ids and labels is stored in a column named `pixel_values`, although it holds no pixels. Only this module knows.
+Prepared datasets hold this layout, so it may not change.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+import xxhash
 
 from hf_plm.conversation import Media
+from hf_plm.errors import UsageError
 from hf_plm.processor.visuals import Visual
 
-Example = Mapping[str, Any]
-"""What `datasets.map` caches for one row.
+Row: TypeAlias = Mapping[str, Any]
+"""A row as `datasets` gives it."""
 
-`input_ids` and `labels` hold one image token for each picture or video, and `length` counts them unfolded.
-`pixel_values` holds no pixels, but all else that the collator needs, because a stock `Trainer` drops every column that
-is not named after a model argument: media references, the row's `origin`, the processor's `stamp`, and a `prefix` key
-that is equal for rows that can share their start. `shortened` says why the row is not whole, and `answers` lists in
-JSON the accepted answers of a row that has several; both may be empty.
-"""
-EXAMPLE_COLUMNS = ("input_ids", "labels", "pixel_values", "length", "tiles", "shortened", "answers")
+MEDIA_COLUMN = "pixel_values"
+EXAMPLE_SCHEMA = pa.schema(
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
+        # JSON text and one run of bytes never vary in type, so Arrow cannot misjudge them from a text-only batch.
+        MEDIA_COLUMN: pa.struct(
+            {
+                "origin": pa.string(),
+                "stamp": pa.string(),
+                "media": pa.string(),
+                "data": pa.large_binary(),
+                "prefix": pa.int64(),
+                "prefix_length": pa.int64(),
+            }
+        ),
+        "length": pa.int64(),
+        "tiles": pa.int64(),
+        "shortened": pa.string(),
+        "answers": pa.string(),
+    }
+)
+
+# Nested fields, for reading whole columns with `data.columns`.
+PREFIX_KEY_FIELD = f"{MEDIA_COLUMN}.prefix"
+PREFIX_LENGTH_FIELD = f"{MEDIA_COLUMN}.prefix_length"
+MEDIA_JSON_FIELD = f"{MEDIA_COLUMN}.media"
+CONTENT_FIELDS = ("input_ids", "labels", MEDIA_JSON_FIELD, f"{MEDIA_COLUMN}.data")
 
 
-def store_visuals(visuals: Sequence[Visual], origin: str, stamp: str) -> dict[str, Any]:
-    """An example's `pixel_values`, with no prefix to share.
+@dataclass(slots=True)
+class Example:
+    """A row's tokens, folded: in `input_ids` and `labels`, one image token stands for each of `visuals`."""
 
-    The media are JSON text and one run of bytes. These types never vary, so Arrow cannot misjudge them from a text-only
-    batch.
-    """
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    visuals: list[Visual]
+    length: int  # once unfolded
+    origin: str
+    processor_fingerprint: str
+    prefix_key: int = 0  # equal for rows that can share their start; 0 for a row that cannot
+    prefix_length: int = 0  # of that start, unfolded
+    shortened: str = ""  # why the row is not whole
+    answers: tuple[str, ...] = ()  # the accepted answers of a row that lists several
+
+    @property
+    def num_tiles(self) -> int:
+        return sum([visual.tiles for visual in self.visuals])
+
+    def to_row(self) -> Row:
+        media, data = _serialize(self.visuals)
+        return {
+            "input_ids": self.input_ids,
+            "labels": self.labels,
+            MEDIA_COLUMN: {
+                "origin": self.origin,
+                "stamp": self.processor_fingerprint,
+                "media": media,
+                "data": data,
+                "prefix": self.prefix_key,
+                "prefix_length": self.prefix_length,
+            },
+            "length": self.length,
+            "tiles": self.num_tiles,
+            "shortened": self.shortened,
+            "answers": json.dumps(self.answers) if self.answers else "",
+        }
+
+    @staticmethod
+    def from_row(row: "Row | Example") -> "Example":
+        if isinstance(row, Example):
+            return row
+        stored = row.get(MEDIA_COLUMN)
+        if not isinstance(stored, Mapping):
+            raise UsageError(f"A row with the columns {list(row)} is not an example. Run prepare_dataset first.")
+        return Example(
+            input_ids=row["input_ids"],
+            labels=row["labels"],
+            visuals=visuals_in(stored),
+            origin=stored["origin"],
+            processor_fingerprint=stored["stamp"],
+            prefix_key=int(stored["prefix"]),
+            prefix_length=int(stored["prefix_length"]),
+            # A stock Trainer drops these three, and the collator does without them.
+            length=int(row.get("length", 0)),
+            shortened=row.get("shortened", ""),
+            answers=tuple(json.loads(row.get("answers") or "[]")),
+        )
+
+
+def prefix_key(prefix_ids: Sequence[int], visuals: Sequence[Visual]) -> int:
+    """A non-zero key that is equal for rows with the same leading tokens and the same media, cut the same way."""
+    media, data = _serialize(visuals)
+    digest = xxhash.xxh3_64(array("i", prefix_ids))
+    digest.update(media.encode())
+    digest.update(data)
+    return (digest.intdigest() >> 1) | 1  # 63 bits, to fit an int64
+
+
+def visuals_in(stored: Row) -> list[Visual]:
+    """The media in one value of `MEDIA_COLUMN`."""
+    visuals, offset = [], 0
+    for item in json.loads(stored["media"]):
+        data = None
+        if item["bytes"] is not None:
+            data = bytes(stored["data"][offset : offset + item["bytes"]])
+            offset += item["bytes"]
+        media = Media(item["kind"], item["path"], data, bbox_map=item["bbox_map"])
+        grid = (item["grid"][0], item["grid"][1]) if item["grid"] else None
+        visuals.append(Visual(media, tuple(item["signature"]), grid, tuple(item["frames"])))
+    return visuals
+
+
+def with_media_paths(stored: Row, new_path: Callable[[str], str]) -> Row:
+    """One value of `MEDIA_COLUMN`, with the path of each file replaced."""
+    visuals = visuals_in(stored)
+    for index, visual in enumerate(visuals):
+        if visual.media.data is None:
+            visuals[index] = visual._replace(media=visual.media._replace(path=new_path(visual.media.path)))
+    return {**stored, "media": _serialize(visuals)[0]}
+
+
+def _serialize(visuals: Sequence[Visual]) -> tuple[str, bytes]:
+    """JSON that describes the media, and the bytes of those that are embedded, end to end."""
+    if not visuals:
+        return "[]", b""
     references = [
         {
             "kind": media.kind,
@@ -37,22 +159,4 @@ def store_visuals(visuals: Sequence[Visual], origin: str, stamp: str) -> dict[st
         }
         for media, signature, grid, frames in visuals
     ]
-    return {
-        "origin": origin,
-        "stamp": stamp,
-        "media": json.dumps(references) if references else "[]",
-        "data": b"".join([visual.media.data or b"" for visual in visuals]),
-        "prefix": 0,
-        "prefix_length": 0,
-    }
-
-
-def stored_visuals(stored: Mapping[str, Any]) -> list[Visual]:
-    visuals, offset = [], 0
-    for item in json.loads(stored["media"]):
-        data = None if item["bytes"] is None else bytes(stored["data"][offset : offset + item["bytes"]])
-        offset += item["bytes"] or 0
-        media = Media(item["kind"], item["path"], data, bbox_map=item["bbox_map"])
-        grid = item["grid"] and (item["grid"][0], item["grid"][1])
-        visuals.append(Visual(media, tuple(item["signature"]), grid, tuple(item["frames"])))
-    return visuals
+    return json.dumps(references), b"".join([visual.media.data or b"" for visual in visuals])

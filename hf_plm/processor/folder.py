@@ -1,12 +1,11 @@
 """A processor's settings on disk: in transformers' files where they have a place, and the rest in one of ours."""
 
 from pathlib import Path
-from typing import Any
 
 from hf_plm.errors import UsageError
-from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint, read_json
-from hf_plm.records import read_record, write_record
+from hf_plm.hub import HubOptions, MetaCheckpoint, find_file, find_meta_checkpoint, read_json
 from hf_plm.run_folder import require_finished
+from hf_plm.storage import JsonDict, read_record, write_record
 from hf_plm.tokenizer import PLMTokenizer
 
 FORMAT_VERSION = 1
@@ -29,7 +28,7 @@ _IMAGE_SETTINGS = {
 }
 
 
-def write_settings(settings: dict[str, Any], tokenizer: PLMTokenizer, folder: Path) -> None:
+def write_settings(settings: JsonDict, tokenizer: PLMTokenizer, folder: Path) -> None:
     from transformers import PerceptionLMImageProcessor, PerceptionLMProcessor, PerceptionLMVideoProcessor
 
     image = {theirs: settings[ours] for ours, theirs in _IMAGE_SETTINGS.items()}
@@ -50,10 +49,10 @@ def write_settings(settings: dict[str, Any], tokenizer: PLMTokenizer, folder: Pa
     write_record(folder / _OWN_FILE, FORMAT_VERSION, {name: settings[name] for name in _OWN_SETTINGS})
 
 
-def read_settings(source: str, **hub_options: Any) -> tuple[dict[str, Any], str]:
+def read_settings(source: str, hub_options: HubOptions) -> tuple[JsonDict, str]:
     """The settings, and where the tokenizer is."""
-    stock = read_json(source, "processor_config.json", **hub_options)
-    if stock is None and (checkpoint := find_meta_checkpoint(source, **hub_options)):
+    stock = read_json(source, "processor_config.json", hub_options)
+    if stock is None and (checkpoint := find_meta_checkpoint(source, hub_options)):
         return _meta_settings(checkpoint), str(checkpoint.find("tokenizer.model") or source)
     if stock is None or "pooling_ratio" not in stock:
         require_finished(source)
@@ -61,15 +60,15 @@ def read_settings(source: str, **hub_options: Any) -> tuple[dict[str, Any], str]
             f"{source} holds no PLM processor (processor_config.json). Give a PLM checkpoint, or build one from a "
             "language model and a vision tower with compose_model (--vision-model on the command line)."
         )
-    image = stock.get("image_processor") or read_json(source, "preprocessor_config.json", **hub_options) or {}
-    own_file = find_file(source, _OWN_FILE, **hub_options)
+    image = stock.get("image_processor") or read_json(source, "preprocessor_config.json", hub_options) or {}
+    own_file = find_file(source, _OWN_FILE, hub_options)
     own = read_record(own_file, FORMAT_VERSION) if own_file else {}
     settings = {ours: image.get(theirs) for ours, theirs in _IMAGE_SETTINGS.items()}
     settings |= {name: stock.get(name) for name in ("patch_size", "pooling_ratio")} | own
     return {name: value for name, value in settings.items() if value is not None}, source
 
 
-def _meta_settings(checkpoint: MetaCheckpoint) -> dict[str, Any]:
+def _meta_settings(checkpoint: MetaCheckpoint) -> JsonDict:
     model, data = checkpoint.params["model"], checkpoint.params.get("data") or {}
     settings = {ours: data.get(theirs) for ours, theirs in META_DATA_SETTINGS.items()}
     settings |= {

@@ -12,11 +12,11 @@ from hf_plm.media.images import image_size, read_image
 
 
 class Header(NamedTuple):
-    size: tuple[int, int]
+    size: tuple[int, int]  # the width and height, upright
     num_frames: int = 0
     fps: float = 0
     file_size: int = 0
-    promised_seconds: float = 0
+    header_seconds: float = 0  # how long the header says that the video lasts
 
 
 def read_header(media: Media) -> Header:
@@ -25,7 +25,7 @@ def read_header(media: Media) -> Header:
     from hf_plm.media.video import open_video
 
     with open_video(media) as video:
-        return Header(video.frame_size, video.count_frames(), video.fps, video.size, video.promised_seconds)
+        return Header(video.frame_size, video.count_frames(), video.fps, video.size, video.header_seconds)
 
 
 class Visual(NamedTuple):
@@ -36,22 +36,25 @@ class Visual(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return len(self.frames) or 1 + (self.grid[0] * self.grid[1] if self.grid else 0)
+        if self.frames:
+            return len(self.frames)
+        columns, rows = self.grid or (0, 0)
+        return 1 + columns * rows  # The thumbnail comes first.
 
     def pictures(self) -> Iterator[Image.Image]:
         """The decoded image, or the chosen frames."""
         if self.media.kind == "image":
             image = read_image(self.media)
-            self._check(image.size)
+            self._require_unchanged(image.size)
             yield image
             return
         from hf_plm.media.video import open_video
 
         with open_video(self.media) as video:
-            self._check((video.size,))
+            self._require_unchanged((video.size,))
             yield from video.frames(self.frames)
 
-    def _check(self, signature: tuple[int, ...]) -> None:
+    def _require_unchanged(self, signature: tuple[int, ...]) -> None:
         if signature != self.signature:
             raise DataError(
                 f"the {self.media.name} has changed since it was prepared: its size was {self.signature}, "

@@ -1,12 +1,13 @@
 """Everything that is wrong with some data, and what training on it would cost, from one pass that decodes all media."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +21,10 @@ from hf_plm.data.rejects import Summary, parse_reject, reject_line
 from hf_plm.data.sources import no_rows
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoder import SHRUNK, Encoder
-from hf_plm.processor.example import stored_visuals
+from hf_plm.processor.encoder import SHRUNK
 from hf_plm.processor.visuals import Visual
-from hf_plm.reports.histogram import histogram
-from hf_plm.reports.warnings import doubts
+from hf_plm.reports.warnings import row_warnings
+from hf_plm.storage import JsonDict
 from hf_plm.tokenizer.layout import TOO_LONG
 
 _COUNTS = ("whole_length", "length", "image_tokens", "labelled_tokens", "prefix", "prefix_length", "fits_shrunk")
@@ -37,9 +37,10 @@ _SCHEMA = pa.schema(
     }
 )
 _ROWS_PER_BATCH = 32
+_MAX_BINS, _MIN_BIN_WIDTH = 14, 10
 
 
-def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str, Any]:
+def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> JsonDict:
     """The report, in JSON's types."""
     table = _SCHEMA.empty_table()
     if len(rows.dataset):
@@ -55,6 +56,7 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str
     over = whole[whole > processor.max_length]
     lengths, image, labelled = (usable[name].to_numpy() for name in ("length", "image_tokens", "labelled_tokens"))
     total = int(lengths.sum())
+    shared = _tokens_when_shared(usable, processor.max_length)
     return {
         "data": rows.name,
         "settings": processor.settings,
@@ -63,7 +65,7 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str
         "shapes": dict(rows.shapes),
         "errors": by_cause(errors if summary.read else [no_rows(rows.name)]),
         "warnings": by_cause(map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())),
-        "notes": list(rows.notes),
+        "notes": list(rows.warnings),
         "lengths": histogram(whole),
         "tokens": {
             "total": total,
@@ -79,10 +81,7 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> dict[str
             "max_length_to_keep_all": int(whole.max(initial=0)),
             "rows_that_shrinking_keeps": pc.sum(table["fits_shrunk"], min_count=0).as_py(),
         },
-        "share_prefix": {
-            "tokens": (shared := _tokens_when_shared(usable, processor.max_length)),
-            "saving": 1 - shared / total if total else 0,
-        },
+        "share_prefix": {"tokens": shared, "saving": 1 - shared / total if total else 0},
     }
 
 
@@ -102,28 +101,32 @@ def _tokens_when_shared(usable: pa.Table, max_tokens: int) -> int:
 
 
 def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
-    encoder = Encoder(processor)
-    unlimited = Encoder(replace(processor, max_length=sys.maxsize), encoder.header_of)
-    shrinking = Encoder(replace(processor, overflow="shrink"), encoder.header_of)
+    encoder = processor.encoder()
+    # These share its cache of headers.
+    unlimited, shrinking = replace(encoder, max_length=sys.maxsize), replace(encoder, overflow="shrink")
     decode = cache(_decode)
     records = []
     for conversation in conversations_in(table.to_pydict()):
-        record: dict[str, Any] = {}
+        record: dict[str, object] = {}
         try:
-            warnings = doubts(conversation, encoder.header_of)
+            warnings = row_warnings(conversation, encoder.read_header)
             record["warnings"] = [reject_line(warning.at(conversation.origin)) for warning in warnings]
-            example = unlimited.example(conversation)
-            record["whole_length"] = example["length"]
-            for visual in stored_visuals(example["pixel_values"]):
+            example = unlimited.encode(conversation)
+            record["whole_length"] = example.length
+            for visual in example.visuals:
                 decode(visual)
-            if example["length"] > processor.max_length:
-                shrunk = shrinking.example_or_error(conversation)
-                record["fits_shrunk"] = int(not isinstance(shrunk, DataError) and shrunk["shortened"] != TOO_LONG)
-                example = encoder.example(conversation)
-            record |= {name: example[name] for name in ("length", "shortened")}
-            record |= {name: example["pixel_values"][name] for name in ("prefix", "prefix_length")}
-            record["image_tokens"] = example["tiles"] * processor.tokens_per_tile
-            record["labelled_tokens"] = int(np.not_equal(example["labels"][1:], IGNORE_INDEX).sum())
+            if example.length > processor.max_length:
+                shrunk = shrinking.try_encode(conversation)
+                record["fits_shrunk"] = int(not isinstance(shrunk, DataError) and shrunk.shortened != TOO_LONG)
+                example = encoder.encode(conversation)
+            record |= {
+                "length": example.length,
+                "shortened": example.shortened,
+                "prefix": example.prefix_key,
+                "prefix_length": example.prefix_length,
+                "image_tokens": example.num_tiles * processor.tokens_per_tile,
+                "labelled_tokens": int(np.not_equal(example.labels[1:], IGNORE_INDEX).sum()),
+            }
         except DataError as error:
             record["error"] = reject_line(error.at(conversation.origin))
         records.append(record)
@@ -133,3 +136,21 @@ def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
 def _decode(visual: Visual) -> None:
     for _ in visual.pictures():
         pass
+
+
+class Bin(TypedDict):
+    low: int
+    high: int  # inclusive
+    rows: int
+
+
+def histogram(lengths: np.ndarray) -> list[Bin]:
+    """Lengths in bins with round edges."""
+    if not len(lengths):
+        return []
+    rough = max(int(np.ptp(lengths)) / _MAX_BINS, _MIN_BIN_WIDTH)
+    power = 10 ** math.floor(math.log10(rough))
+    width = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    first = int(lengths.min()) // width
+    counts = np.bincount(lengths // width - first).tolist()
+    return [Bin(low=index * width, high=(index + 1) * width - 1, rows=rows) for index, rows in enumerate(counts, first)]

@@ -1,13 +1,14 @@
 """Reports on a terminal. Users' text is never read as markup, and its control characters are shown escaped."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from hf_plm.errors import escape, plural
 from hf_plm.reports.rows import RowView
-from hf_plm.terminal import counted, inert
+from hf_plm.storage import JsonDict
 
 _EXAMPLES_PER_CAUSE = 3
 _BAR_WIDTH = 40
@@ -25,15 +26,15 @@ class _Printer:
         self.console = Console(soft_wrap=True, highlight=False)
 
     def __call__(self, text: str = "", style: str = "") -> None:
-        self.console.print(Text(inert(text), style))
+        self.console.print(Text(escape(text), style))
 
 
-def print_check(report: dict[str, Any]) -> None:
+def print_check(report: JsonDict) -> None:
     say = _Printer()
     say(str(report["data"]), "bold")
     if rows := report.get("rows"):
         say(
-            f"{counted(rows['read'], 'row')} read: {rows['kept']:,} whole, "
+            f"{plural(rows['read'], 'row')} read: {rows['kept']:,} whole, "
             f"{rows['shortened']:,} shortened{_listed(report['shortened'])}, {rows['skipped']:,} unusable"
         )
         say(f"Shapes{_listed(report['shapes'], ': {}')}" if report["shapes"] else "")
@@ -50,7 +51,7 @@ def print_check(report: dict[str, Any]) -> None:
     if not report["errors"]:
         warnings = len(report["notes"]) + sum(map(len, report["warnings"].values()))
         if warnings:
-            say(f"\nNo errors, but {counted(warnings, 'warning')} above.", "bold yellow")
+            say(f"\nNo errors, but {plural(warnings, 'warning')} above.", "bold yellow")
         else:
             say("\nNo errors.", "bold green")
 
@@ -59,12 +60,12 @@ def _listed(counts: dict[str, int], frame: str = " ({})") -> str:
     return frame.format(", ".join(f"{name}: {count:,}" for name, count in counts.items())) if counts else ""
 
 
-def _print_lengths(say: _Printer, report: dict[str, Any]) -> None:
+def _print_lengths(say: _Printer, report: JsonDict) -> None:
     limit, tokens = report["length_limit"], report["tokens"]
     say("\nTokens in a row, before any cut", "bold")
     most = max(item["rows"] for item in report["lengths"])
     for item in report["lengths"]:
-        bar = "█" * -(-_BAR_WIDTH * item["rows"] // most)
+        bar = "█" * math.ceil(_BAR_WIDTH * item["rows"] / most)
         say(
             f"  {item['low']:>6,} – {item['high']:<6,} {item['rows']:>7,} {bar}",
             "red" if item["low"] > limit["max_length"] else "",
@@ -93,9 +94,9 @@ def _print_lengths(say: _Printer, report: dict[str, Any]) -> None:
 def print_rows(views: Iterable[RowView]) -> None:
     say = _Printer()
     # With no colours, as in a pipe, brackets mark the loss.
-    marks = ("", "") if say.console.color_system and not say.console.no_color else ("⟦", "⟧")
+    start_mark, end_mark = ("", "") if say.console.color_system and not say.console.no_color else ("⟦", "⟧")
     say.console.print(
-        Text.assemble("Tokens with loss are ", (f"{marks[0]}like this{marks[1]}", _STYLES["text", True]), ".")
+        Text.assemble("Tokens with loss are ", (f"{start_mark}like this{end_mark}", _STYLES["text", True]), ".")
     )
     for view in views:
         say(f"\n{view.conversation.origin}" + (f" ({view.facts})" if view.facts else ""), "bold underline")
@@ -104,7 +105,8 @@ def print_rows(views: Iterable[RowView]) -> None:
             continue
         line, in_loss = Text(), False
         for run in view.runs:
-            line.append(marks[in_loss] if run.labelled != in_loss else "")
-            line.append(f"[{run.text}]" if run.kind == "media" else inert(run.text), _STYLES[run.kind, run.labelled])
+            if run.labelled != in_loss:
+                line.append(start_mark if run.labelled else end_mark)
+            line.append(f"[{run.text}]" if run.kind == "media" else escape(run.text), _STYLES[run.kind, run.labelled])
             in_loss = run.labelled
-        say.console.print(line + (marks[1] if in_loss else ""))
+        say.console.print(line + (end_mark if in_loss else ""))

@@ -5,16 +5,15 @@ import io
 import json
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any
 
 import jinja2
 from PIL import Image
 
+from hf_plm.errors import escape
 from hf_plm.reports.rows import Preview, RowView, describe_cut
-from hf_plm.terminal import inert
 
 
-def render_page(views: list[RowView], **facts: Any) -> str:
+def render_page(views: list[RowView], **facts: object) -> str:
     """`facts` are the template's other names: title, summary, settings, bins and errors."""
     rows = [
         {
@@ -26,13 +25,13 @@ def render_page(views: list[RowView], **facts: Any) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: inert(value) if isinstance(value, str) else value,
+        finalize=lambda value: escape(value) if isinstance(value, str) else value,
     )
     template = environment.from_string(files("hf_plm.reports").joinpath("page.html").read_text("utf-8"))
     return template.render(rows=rows, **facts)
 
 
-def _figure(preview: Preview, view: RowView, boxed: bool) -> dict[str, Any]:
+def _figure(preview: Preview, view: RowView, boxed: bool) -> dict[str, object]:
     visual, size, pictures = preview
     regions = json.loads(view.conversation.regions or "{}") if boxed else {}
     scale = (regions.get("width", size[0]), regions.get("height", size[1])) * 2

@@ -9,8 +9,6 @@ from PIL import Image
 from hf_plm.conversation import IGNORE_INDEX, Conversation
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.encoder import Encoder
-from hf_plm.processor.example import stored_visuals
 from hf_plm.processor.visuals import Visual
 
 _PICTURE_SIDE, _FRAME_SIDE = 720, 240
@@ -39,8 +37,8 @@ class RowView:
 
 def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
     try:
-        example = Encoder(processor).example(conversation)
-        previews = [_preview(visual) for visual in stored_visuals(example["pixel_values"])]
+        example = processor.encoder().encode(conversation)
+        previews = [_preview(visual) for visual in example.visuals]
     except DataError as error:
         return RowView(conversation, error=error)
     tokenizer = processor.tokenizer
@@ -48,18 +46,20 @@ def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
     waiting = (preview.visual for preview in previews)
 
     def style(token: tuple[int, int]) -> tuple[str, bool]:
-        kind = "media" if token[0] == tokenizer.image_token_id else "control" if token[0] in control else "text"
-        return kind, token[1] != IGNORE_INDEX
+        index, label = token
+        if index == tokenizer.image_token_id:
+            return "media", False
+        return "control" if index in control else "text", label != IGNORE_INDEX
 
     runs = []
-    for (kind, labelled), tokens in groupby(zip(example["input_ids"], example["labels"], strict=True), style):
+    for (kind, labelled), tokens in groupby(zip(example.input_ids, example.labels, strict=True), style):
         ids = [index for index, _ in tokens]
         texts = [_describe(next(waiting), processor) for _ in ids] if kind == "media" else [tokenizer.decode(ids)]
         runs += [Run(text, kind, labelled) for text in texts]
-    labelled_tokens = sum(label != IGNORE_INDEX for label in example["labels"])
-    facts = f"{example['length']:,} tokens, {labelled_tokens:,} with loss"
-    if example["shortened"]:
-        facts += f"; shortened: {example['shortened']}"
+    labelled_tokens = sum(label != IGNORE_INDEX for label in example.labels)
+    facts = f"{example.length:,} tokens, {labelled_tokens:,} with loss"
+    if example.shortened:
+        facts += f"; shortened: {example.shortened}"
     return RowView(conversation, facts, runs, previews)
 
 

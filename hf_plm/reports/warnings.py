@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from hf_plm.conversation import Conversation, Media
 from hf_plm.errors import DataError, quoted
 from hf_plm.processor.visuals import Header
+from hf_plm.storage import JsonDict
 
 
-def doubts(conversation: Conversation, header_of: Callable[[Media], Header]) -> Iterator[DataError]:
+def row_warnings(conversation: Conversation, read_header: Callable[[Media], Header]) -> Iterator[DataError]:
     """Raises if a header that it needs cannot be read."""
     questions = "\n".join(text for role, text, _ in conversation.messages if role == "user")
     tags = questions.count("<image>") + questions.count("<video>")
@@ -24,13 +24,13 @@ def doubts(conversation: Conversation, header_of: Callable[[Media], Header]) -> 
     if any(role == "assistant" and not text.strip() for role, text, _ in conversation.messages):
         yield DataError("an answer is empty", "The model would learn to say nothing.", cause="empty answer")
     if conversation.regions and conversation.media:
-        yield from _stray_boxes(json.loads(conversation.regions), header_of(conversation.media[0]).size)
+        yield from _stray_boxes(json.loads(conversation.regions), read_header(conversation.media[0]).size)
     for media in conversation.media:
         if media.kind == "video":
-            yield from _video_doubts(media, header_of(media))
+            yield from _video_warnings(media, read_header(media))
 
 
-def _stray_boxes(regions: dict[str, Any], size: tuple[int, int]) -> Iterator[DataError]:
+def _stray_boxes(regions: JsonDict, size: tuple[int, int]) -> Iterator[DataError]:
     width, height = regions.get("width", size[0]), regions.get("height", size[1])
     for x, y, w, h in regions["bbox"]:
         if min(w, h) < 0 or x >= width or y >= height or x + w <= 0 or y + h <= 0:
@@ -40,10 +40,10 @@ def _stray_boxes(regions: dict[str, Any], size: tuple[int, int]) -> Iterator[Dat
             )
 
 
-def _video_doubts(media: Media, header: Header) -> Iterator[DataError]:
+def _video_warnings(media: Media, header: Header) -> Iterator[DataError]:
     seconds = header.num_frames / header.fps
-    if seconds < 0.9 * header.promised_seconds - 1:
-        problem = f"the {media.name} plays for {seconds:.1f} s, but its header says {header.promised_seconds:.1f} s"
+    if seconds < 0.9 * header.header_seconds - 1:
+        problem = f"the {media.name} plays for {seconds:.1f} s, but its header says {header.header_seconds:.1f} s"
         yield DataError(problem, "It may have been cut short; only what plays is used.", cause="short video")
     if (last := max(map(int, json.loads(media.bbox_map or "{}")), default=0)) >= header.num_frames:
         problem = f"bbox_map names frame {last}, but the {media.name} has {header.num_frames}"

@@ -1,1 +1,1 @@
-"""One module for each task, whose `build` wires a model, batches and a loss into a `Job`; and what they share."""
+"""One module for each task. Its `build(context, model, processor)` returns a `Task`, and `config.TASKS` names it."""

@@ -1,88 +1,89 @@
-"""What every recipe is given, and the wiring that they share."""
+"""What a task's `build` is given, and the wiring that tasks share."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from datasets import Dataset
 
-from hf_plm.batching.loader import Collate, Placement, PlannedFeed
+from hf_plm.batching.loader import B, Collate, DatasetLoader, ParallelLayout
 from hf_plm.batching.planning import Step
 from hf_plm.batching.samplers import TokenBudgetSampler
-from hf_plm.config import BatchConfig, TrainConfig
+from hf_plm.config import TrainConfig
 from hf_plm.data.split import held_out_rows, split_rows
-from hf_plm.errors import UsageError
-from hf_plm.run_folder import REJECTS
+from hf_plm.processor.example import Row
+from hf_plm.run_folder import REJECTS_FILE
 
-_TRIAL_STEPS = 5
+_DRY_RUN_STEPS = 5
 
-Planner = Callable[[Dataset, int, int], TokenBudgetSampler]  # takes the rows, the microbatches in a step, and a seed
+MakeSampler: TypeAlias = Callable[[Dataset, int, int], TokenBudgetSampler]
+"""Takes the rows, the number of microbatches in a step, and a seed."""
 
 
-@dataclass
-class RunContext:
+@dataclass(kw_only=True)
+class TaskContext:
     config: TrainConfig
-    place: Placement
-    folder: Path | None
-    stack: ExitStack  # closed when the run ends
+    layout: ParallelLayout
+    output_dir: Path | None  # None for a dry run
+    exit_stack: ExitStack  # closed when the run ends
     is_sharded: bool
     is_resumed: bool
     returns_model: bool  # The caller gave the model, and will use it afterwards.
 
     @property
-    def is_first_rank(self) -> bool:
-        return self.place.rank == 0
+    def is_main_process(self) -> bool:
+        return self.layout.rank == 0
 
     @property
-    def rejects(self) -> Path | None:
-        return self.folder / REJECTS if self.folder else None
+    def rejects_file(self) -> Path | None:
+        return self.output_dir / REJECTS_FILE if self.output_dir else None
 
-    def training_feed(self, rows: Any, plan: Callable[[int], Sequence[Step]], collate: Collate) -> PlannedFeed:
-        return PlannedFeed(rows, collate, plan, self.place, self.config.epochs, self.config.training_steps)
+    def train_loader(self, rows: Dataset, collate: Collate[B], make_sampler: MakeSampler) -> DatasetLoader[B]:
+        return self.planned_loader(rows, collate, make_sampler(rows, self.layout.num_slots, self.config.seed).steps)
 
-    def trial_feed(self, rows: list[Any], collate: Collate) -> PlannedFeed:
+    def planned_loader(
+        self, rows: Dataset, collate: Collate[B], plan: Callable[[int], Sequence[Step]]
+    ) -> DatasetLoader[B]:
+        """A training loader that takes each epoch's steps from `plan`."""
+        return DatasetLoader(rows, collate, plan, self.layout, self.config.epochs, self.config.training_steps)
+
+    def eval_loader(
+        self, rows: Dataset | None, collate: Collate[B], make_sampler: MakeSampler
+    ) -> DatasetLoader[B] | None:
+        return None if rows is None else eval_loader(rows, collate, make_sampler, self.layout)
+
+    def dry_run_loader(self, rows: Sequence[Row], collate: Collate[B]) -> DatasetLoader[B]:
         """The same rows in every microbatch."""
-        step = [list(range(len(rows)))] * self.place.slots
-        return PlannedFeed(
-            rows, collate, lambda _: [step], self.place, total_steps=self.config.training_steps or _TRIAL_STEPS
-        )
+        step = [list(range(len(rows)))] * self.layout.num_slots
+        total_steps = self.config.training_steps or _DRY_RUN_STEPS
+        return DatasetLoader(rows, collate, lambda epoch: [step], self.layout, total_steps=total_steps)
 
-    def held_out_feed(self, rows: Dataset | None, collate: Collate, planner: Planner) -> PlannedFeed | None:
-        return None if rows is None else evaluation_feed(rows, collate, planner, self.place)
-
-    def hold_out(self, rows: Dataset, given: Dataset | None) -> tuple[Dataset, Dataset | None]:
+    def hold_out(self, rows: Dataset, eval_rows: Dataset | None) -> tuple[Dataset, Dataset | None]:
         """The training and held-out rows, for data in which rows have nothing in common."""
         if self.config.eval_share:
             chosen = held_out_rows(np.arange(len(rows)), self.config.eval_share, self.config.seed)
-            rows, given = split_rows(rows, chosen)
-        return rows, self.limited(given)
+            rows, eval_rows = split_rows(rows, chosen)
+        return rows, self.limit_eval_rows(eval_rows)
 
-    def limited(self, held_out: Dataset | None) -> Dataset | None:
+    def limit_eval_rows(self, rows: Dataset | None) -> Dataset | None:
         limit = self.config.max_eval_rows
-        if held_out is None or limit is None or len(held_out) <= limit:
-            return held_out
-        chosen = np.random.default_rng(0).permutation(len(held_out))[:limit]
-        return held_out.select(np.sort(chosen), keep_in_memory=True)
-
-    def only_source(self, name: str) -> Any:
-        source = getattr(self.config, name)
-        if isinstance(source, list | tuple):
-            if len(source) != 1:
-                raise UsageError(f"The task {self.config.task} takes one source as {name}, not {len(source)}.")
-            return source[0]
-        return source
+        if rows is None or limit is None or len(rows) <= limit:
+            return rows
+        chosen = np.random.default_rng(0).permutation(len(rows))[:limit]
+        return rows.select(np.sort(chosen), keep_in_memory=True)
 
 
-def evaluation_feed(rows: Dataset, collate: Collate, planner: Planner, place: Placement) -> PlannedFeed:
-    return PlannedFeed(rows, collate, planner(rows, place.ranks, 0).steps, replace(place, accumulation=1, seed=0))
+def eval_loader(
+    rows: Dataset, collate: Collate[B], make_sampler: MakeSampler, layout: ParallelLayout
+) -> DatasetLoader[B]:
+    """Every row once, one microbatch a step, and the same at each evaluation."""
+    plan = make_sampler(rows, layout.world_size, 0).steps
+    return DatasetLoader(rows, collate, plan, replace(layout, accumulation=1, seed=0))
 
 
-def batch_limits(config: BatchConfig, max_length: int) -> dict[str, Any]:
-    """The sampler's limits. With neither set, the budget is the smallest that holds any row."""
-    return {
-        "max_tokens": config.max_tokens or (None if config.micro_batch_size else max_length),
-        "max_rows": config.micro_batch_size,
-    }
+def noise_picture(random: np.random.Generator) -> bytes:
+    """A 32 × 32 picture file, for a dry run."""
+    return b"P6 32 32 255\n" + random.bytes(32 * 32 * 3)

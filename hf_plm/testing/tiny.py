@@ -8,14 +8,19 @@ import torch
 from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.models.meta_params import config_from_params
-from hf_plm.models.pairing import set_stops
+from hf_plm.models.pairing import set_stop_tokens
 from hf_plm.processor import PLMProcessor
+from hf_plm.storage import JsonDict
 from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.tokenizer.vocabulary import LLAMA3_PATTERN, Vocabulary, spell, write_tokenizer_model
 
 
 def tiny_tokenizer() -> PLMTokenizer:
-    """One token for each byte, then the 256 control tokens."""
+    """Make a tokenizer that needs no download.
+
+    Returns:
+        `PLMTokenizer`: One token for each byte, then the 256 control tokens.
+    """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tokenizer.model")
         write_tokenizer_model(
@@ -28,15 +33,31 @@ def tiny_model(
     tokenizer: PLMTokenizer | None = None,
     *,
     seed: int = 0,
-    text: dict[str, Any] | None = None,
-    vision: dict[str, Any] | None = None,
+    text: JsonDict | None = None,
+    vision: JsonDict | None = None,
     **settings: Any,
 ) -> tuple[PerceptionLMForConditionalGeneration, PLMProcessor]:
-    """A model and its processor, with 56-pixel tiles of 4 tokens.
+    """Make a small PLM with random weights, and 56-pixel tiles of 4 tokens.
 
-    `text` and `vision` override sizes by their names in Meta's `params.json`, and `settings` are the processor's.
+    Args:
+        tokenizer (`PLMTokenizer`, *optional*): By default, `tiny_tokenizer()`.
+        seed (`int`, *optional*, defaults to 0): Decides the weights.
+        text (`dict`, *optional*): Sizes of the language model, by their names in Meta's `params.json`.
+        vision (`dict`, *optional*): Those of the vision tower.
+        **settings: Arguments of `PLMProcessor`.
+
+    Returns:
+        `tuple[PerceptionLMForConditionalGeneration, PLMProcessor]`
+
+    Example:
+
+    ```python
+    >>> model, processor = tiny_model(text={"n_layers": 1})
+    >>> processor.tokens_per_tile
+    4
+    ```
     """
-    defaults: dict[str, Any] = {"tile_size": 56, "max_tiles": 4, "max_frames": 4, "max_length": 1024}
+    defaults: JsonDict = {"tile_size": 56, "max_tiles": 4, "max_frames": 4, "max_length": 1024}
     processor = PLMProcessor(tiny_tokenizer() if tokenizer is None else tokenizer, **defaults | settings)
     tower = {
         "image_size": processor.tile_size,
@@ -66,5 +87,5 @@ def tiny_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = PerceptionLMForConditionalGeneration(config)
-    set_stops(model, processor)
+    set_stop_tokens(model, processor)
     return model, processor

@@ -13,6 +13,7 @@ from hf_plm.tokenizer.encoder import Span, TextEncoder
 from hf_plm.tokenizer.truncation import windows
 
 Text = str | Sequence[str]  # a string, or its words
+_Columns = dict[str, list[Any]]  # one row of each output, such as input_ids
 
 
 class _RowOffsets(NamedTuple):
@@ -29,13 +30,14 @@ class CallableTokenizer(PreTrainedTokenizer):
     add_bos_token: bool
     add_eos_token: bool
 
-    def _frame(self) -> tuple[list[int], list[int]]:
-        return [self.bos_token_id] * self.add_bos_token, [self.eos_token_id] * self.add_eos_token
+    def _bos_and_eos(self) -> tuple[list[int], list[int]]:
+        """The ids that go before and after each text."""
+        return [self.bos_token_id] if self.add_bos_token else [], [self.eos_token_id] if self.add_eos_token else []
 
     def build_inputs_with_special_tokens(
         self, token_ids_0: list[int], token_ids_1: list[int] | None = None
     ) -> list[int]:
-        before, after = self._frame()
+        before, after = self._bos_and_eos()
         return [index for ids in (token_ids_0, token_ids_1) if ids is not None for index in (*before, *ids, *after)]
 
     def get_special_tokens_mask(
@@ -43,10 +45,16 @@ class CallableTokenizer(PreTrainedTokenizer):
     ) -> list[int]:
         if already_has_special_tokens:
             return super().get_special_tokens_mask(token_ids_0, token_ids_1, already_has_special_tokens=True)
-        blanks = [None if ids is None else [-1] * len(ids) for ids in (token_ids_0, token_ids_1)]
-        return [int(index >= 0) for index in self.build_inputs_with_special_tokens(blanks[0] or [], blanks[1])]
+        before, after = self._bos_and_eos()
+        mask = []
+        for ids in (token_ids_0, token_ids_1):
+            if ids is not None:
+                mask += [1] * len(before) + [0] * len(ids) + [1] * len(after)
+        return mask
 
-    def tokenize(self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any) -> Any:
+    def tokenize(
+        self, text: str, pair: str | None = None, add_special_tokens: bool = False, **kwargs: Any
+    ) -> list[str]:
         return self.convert_ids_to_tokens(self.encode(text, pair, add_special_tokens=add_special_tokens, **kwargs))
 
     def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,8 +65,8 @@ class CallableTokenizer(PreTrainedTokenizer):
 
     def _encode_plus(
         self,
-        text: Any,
-        text_pair: Any = None,
+        text: object,
+        text_pair: object = None,
         add_special_tokens: bool = True,
         padding_strategy: PaddingStrategy = PaddingStrategy.DO_NOT_PAD,
         truncation_strategy: TruncationStrategy = TruncationStrategy.DO_NOT_TRUNCATE,
@@ -78,14 +86,14 @@ class CallableTokenizer(PreTrainedTokenizer):
         split_special_tokens: bool | None = None,
         sanitize_control_tokens: bool = False,
         attach_offsets: bool = False,
-        **unknown: Any,
+        **unknown: object,
     ) -> BatchEncoding:
         if unknown:
             warnings.warn(f"The tokenizer does not know the arguments {sorted(unknown)}.", stacklevel=3)
         inputs, batched = _as_batch(text, text_pair, is_split_into_words)
         special = not (self.split_special_tokens if split_special_tokens is None else split_special_tokens)
         with_offsets = return_offsets_mapping or attach_offsets
-        before, after = self._frame() if add_special_tokens else ([], [])
+        before, after = self._bos_and_eos() if add_special_tokens else ([], [])
         limit = None if truncation_strategy == TruncationStrategy.DO_NOT_TRUNCATE else max_length
 
         rows, sources = [], []
@@ -95,7 +103,7 @@ class CallableTokenizer(PreTrainedTokenizer):
             lengths = [len(ids) for ids, _ in encoded]
             cuts = windows(lengths, room, truncation_strategy.value, self.truncation_side, stride)
             for cut in cuts if return_overflowing_tokens else cuts[:1]:
-                rows.append(_joined(encoded, cut, before, after))
+                rows.append(_build_row(encoded, cut, before, after))
                 sources.append(source)
                 self._eventual_warn_about_too_long_sequence(rows[-1]["input_ids"], max_length, verbose)
 
@@ -147,7 +155,7 @@ class CallableTokenizer(PreTrainedTokenizer):
 def _as_batch(text: Any, pair: Any, split_into_words: bool) -> tuple[list[tuple[Text, ...]], bool]:
     """Each input as a tuple of one or two texts, and whether the caller gave a batch."""
 
-    def is_text(value: Any) -> bool:
+    def is_text(value: object) -> bool:
         if split_into_words and isinstance(value, list | tuple):
             return all(isinstance(word, str) for word in value)
         return isinstance(value, str)
@@ -167,10 +175,10 @@ def _as_batch(text: Any, pair: Any, split_into_words: bool) -> tuple[list[tuple[
     return inputs, batched
 
 
-def _joined(
+def _build_row(
     encoded: list[tuple[list[int], list[Span]]], cut: list[slice], before: list[int], after: list[int]
-) -> dict[str, list[Any]]:
-    row: dict[str, list[Any]] = {"input_ids": [], "token_type_ids": [], "special_tokens_mask": [], "offset_mapping": []}
+) -> _Columns:
+    row: _Columns = {"input_ids": [], "token_type_ids": [], "special_tokens_mask": [], "offset_mapping": []}
     for type_id, ((ids, offsets), window) in enumerate(zip(encoded, cut, strict=True)):
         kept = ids[window]
         row["input_ids"] += before + kept + after
@@ -181,7 +189,7 @@ def _joined(
     return row
 
 
-def _pad(row: dict[str, list[Any]], width: int, pad_id: int, side: str) -> None:
+def _pad(row: _Columns, width: int, pad_id: int, side: str) -> None:
     fillers = {"input_ids": pad_id, "special_tokens_mask": 1, "offset_mapping": (0, 0)}
     missing = width - len(row["input_ids"])
     for name, values in row.items():

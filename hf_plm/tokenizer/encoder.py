@@ -113,4 +113,6 @@ def _token_pattern(token: AddedToken) -> str:
     if not (token.single_word or token.lstrip or token.rstrip):
         return pattern  # With no group, `re` searches for the shared first characters many times faster.
     pattern = rf"(?<!\w)({pattern})(?!\w)" if token.single_word else f"({pattern})"
-    return f"{_SPACE}*" * token.lstrip + pattern + f"{_SPACE}*" * token.rstrip
+    before = f"{_SPACE}*" if token.lstrip else ""
+    after = f"{_SPACE}*" if token.rstrip else ""
+    return before + pattern + after

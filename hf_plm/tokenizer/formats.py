@@ -1,6 +1,7 @@
 """Each conversation format, described once for training, prompts and the chat template."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from hf_plm.tokenizer.vocabulary import BEGIN_OF_TEXT, END_HEADER, END_OF_TEXT, END_OF_TURN, START_HEADER
@@ -11,30 +12,30 @@ MEDIA_TAGS = ("<image>\n", "\n<image>", "<image>", "<video>\n", "\n<video>", "<v
 
 @dataclass(frozen=True)
 class ConversationFormat:
-    """`opening`, then for each turn `header_start role header_end header_gap text turn_end turn_gap`, then `closing`.
+    """`bos`, then for each turn `header_start role header_end header_gap text turn_end turn_gap`, then `eos`.
 
     The gaps are text; the others are control tokens, or empty.
     """
 
-    opening: str = ""
+    bos: str = ""
     header_start: str = ""
     header_end: str = ""
     header_gap: str = ""
     turn_end: str = ""
     turn_gap: str = ""
-    closing: str = ""
+    eos: str = ""
     default_system: str | None = None
     header_has_loss: bool = False
     captions_only: bool = False  # only media and answers appear, each answer followed by `turn_gap`
 
 
 PLM_SFT = ConversationFormat(
-    opening=BEGIN_OF_TEXT,
+    bos=BEGIN_OF_TEXT,
     header_start=START_HEADER,
     header_end=END_HEADER,
     header_gap="\n\n",
     turn_end=END_OF_TURN,
-    closing=END_OF_TEXT,
+    eos=END_OF_TEXT,
     default_system=(
         "You are a helpful language and vision assistant. You are able to understand the visual content that the "
         "user provides, and assist the user with a variety of tasks using natural language."
@@ -51,7 +52,7 @@ _TEMPLATE = """\
 {%- for message in messages if message.content is not string -%}
   {%- set chat.media = chat.media + message.content | rejectattr("type", "eq", "text") | list | length -%}
 {%- endfor -%}
-{{- @opening@ -}}
+{{- @bos@ -}}
 {%- if messages[0].role != "system" and @has_default_system@ -%}
   {{- header("system") + @default_system@ + @turn_end@ + @turn_gap@ -}}
 {%- endif -%}
@@ -71,7 +72,7 @@ _TEMPLATE = """\
   {%- set text = turn.media + turn.text@remove_tags@ if turn.media else turn.text -%}
   {%- set role = {"human": "user", "gpt": "assistant"}.get(message.role, message.role) -%}
   {%- set chat.asked = chat.asked or role == "user" -%}
-  {%- set closing = @closing@ if loop.last and role == "assistant" and not add_generation_prompt else "" -%}
+  {%- set closing = @eos@ if loop.last and role == "assistant" and not add_generation_prompt else "" -%}
   {%- if role == "assistant" and chat.asked and 0 not in (message.loss, message.weight, message.loss_weight) -%}
     {{- "" if @header_has_loss@ else header("assistant") -}}
     {%- generation -%}
@@ -96,4 +97,4 @@ def chat_template(chat: ConversationFormat) -> str:
     }
     literals = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
     literals["remove_tags"] = "".join(f'.replace({json.dumps(tag)}, "")' for tag in MEDIA_TAGS)
-    return "".join(literals[piece] if index % 2 else piece for index, piece in enumerate(_TEMPLATE.split("@")))
+    return re.sub(r"@(\w+)@", lambda match: literals[match[1]], _TEMPLATE)

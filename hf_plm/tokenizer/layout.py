@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import DataError
@@ -30,6 +33,25 @@ class Folded:
         return labels
 
 
+def unfold(
+    ids: Sequence[int], labels: Sequence[int], image_token_id: int, image_tokens: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Folded ids and labels, with the n-th image token repeated `image_tokens[n]` times."""
+    id_array, label_array = np.asarray(ids, np.int64), np.asarray(labels, np.int64)
+    repeats = np.ones_like(id_array)
+    repeats[id_array == image_token_id] = image_tokens
+    return id_array.repeat(repeats), label_array.repeat(repeats)
+
+
+class _Ending(NamedTuple):
+    """A place after an answer at which a conversation could be cut."""
+
+    length: int  # unfolded, with the EOS that would follow
+    num_ids: int
+    num_spans: int
+    num_media: int
+
+
 class Layout:
     """A format bound to a vocabulary. What all conversations share is encoded once."""
 
@@ -40,24 +62,25 @@ class Layout:
         self._chat = chat
         self._encode = tokenizer.encoder.encode
         self._encode_with_offsets = tokenizer.encoder.encode_with_offsets
-        self._image_id = tokenizer.image_token_id
-        self._opening, self._closing = control(chat.opening), control(chat.closing)
+        self.image_token_id = tokenizer.image_token_id
+        self._bos, self._eos = control(chat.bos), control(chat.eos)
         self._turn_end, self._turn_gap = control(chat.turn_end), self._encode(chat.turn_gap)
         # A header is ids up to its last control token, then text, which may merge with the message.
-        self._headers = {
-            role: (control(chat.header_start) + self._encode(role) + control(chat.header_end), chat.header_gap)
-            if chat.header_end
-            else (control(chat.header_start), role + chat.header_gap)
-            for role in ("system", "user", "assistant")
-        }
+        self._headers: dict[str, tuple[list[int], str]] = {}
+        for role in ("system", "user", "assistant"):
+            if chat.header_end:
+                header = control(chat.header_start) + self._encode(role) + control(chat.header_end)
+                self._headers[role] = header, chat.header_gap
+            else:
+                self._headers[role] = control(chat.header_start), role + chat.header_gap
         # The header's text as it is cut when a word follows; some vocabularies cut it otherwise at the end of a text.
         lead = self._headers["assistant"][1]
         ids, offsets = self._encode_with_offsets(f"{lead}A")
         self._answer_lead = ids[:-1] if offsets[-1][0] == len(lead) else self._encode(lead)
-        default = Folded(list(self._opening))
+        default = Folded(list(self._bos))
         if chat.default_system is not None:
             self._append(default, Turn("system", [chat.default_system], False))
-        self._default_opening = default.ids
+        self._default_start = default.ids
 
     def last_answer(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
         """An encoded conversation's prompt for its last answer with loss, and the ids from there to the turn's end."""
@@ -87,24 +110,24 @@ class Layout:
     def conversation(self, turns: Sequence[Turn], media_tokens: Sequence[int], max_length: int | None) -> Folded:
         """As many whole exchanges as fit, ended as if nothing followed. Raises if none of them carries loss."""
         folded = self._start(turns)
-        ends = []  # after each answer: the unfolded length, and how many ids, spans and media precede it
+        ends: list[_Ending] = []
         for turn in turns:
             self._append(folded, turn)
             if turn.role == "assistant" and folded.loss_spans:
-                length = _unfolded_length(folded, media_tokens) + len(self._closing)
-                ends.append((length, len(folded.ids), len(folded.loss_spans), len(folded.media)))
+                length = _unfolded_length(folded, media_tokens) + len(self._eos)
+                ends.append(_Ending(length, len(folded.ids), len(folded.loss_spans), len(folded.media)))
         if not ends:
             raise DataError(
                 "the conversation has no answer to learn from",
                 "Add an assistant turn, with its loss on, after a user turn.",
                 cause="no answer",
             )
-        if max_length is not None and ends[-1][0] > max_length:
-            if ends[0][0] > max_length:
+        if max_length is not None and ends[-1].length > max_length:
+            if ends[0].length > max_length:
                 raise _too_long(
-                    ends[0][0], sum(media_tokens[index] for index in folded.media[: ends[0][3]]), max_length
+                    ends[0].length, sum(media_tokens[index] for index in folded.media[: ends[0].num_media]), max_length
                 )
-            ends = [end for end in ends if end[0] <= max_length]
+            ends = [end for end in ends if end.length <= max_length]
             folded.shortened = TOO_LONG
         elif turns[-1].role != "assistant":
             folded.shortened = ENDS_ON_QUESTION
@@ -113,12 +136,12 @@ class Layout:
 
         start, end = folded.loss_spans[-1]
         if end == num_ids:
-            folded.loss_spans[-1] = start, end + len(self._closing)
-        folded.ids += self._closing
+            folded.loss_spans[-1] = start, end + len(self._eos)
+        folded.ids += self._eos
         return folded
 
     def _start(self, turns: Sequence[Turn]) -> Folded:
-        return Folded(list(self._opening if turns[0].role == "system" else self._default_opening))
+        return Folded(list(self._bos if turns[0].role == "system" else self._default_start))
 
     def _append(self, folded: Folded, turn: Turn) -> None:
         if self._chat.captions_only:
@@ -131,7 +154,7 @@ class Layout:
         ids += header + self._encode(text)
         for part in turn.parts[1:]:
             if isinstance(part, int):
-                ids.append(self._image_id)
+                ids.append(self.image_token_id)
                 folded.media.append(part)
             else:
                 ids += self._encode(part)
@@ -148,7 +171,7 @@ class Layout:
 
     def _append_caption(self, folded: Folded, turn: Turn) -> None:
         media = [part for part in turn.parts if isinstance(part, int)]
-        folded.ids += [self._image_id] * len(media)
+        folded.ids += [self.image_token_id] * len(media)
         folded.media += media
         if turn.role == "assistant":
             start = len(folded.ids)

@@ -1,7 +1,6 @@
 """The text-only tokenizer: loading, saving, the vocabulary and decoding."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -9,7 +8,7 @@ import xxhash
 from tokenizers import AddedToken
 
 from hf_plm.errors import UsageError
-from hf_plm.storage import expanded
+from hf_plm.storage import PathLike, expand_user
 from hf_plm.tokenizer.calling import CallableTokenizer
 from hf_plm.tokenizer.encoder import TextEncoder
 from hf_plm.tokenizer.tokenizer_json import TokenizerFile, read_tokenizer_json, write_tokenizer_json
@@ -23,20 +22,23 @@ from hf_plm.tokenizer.vocabulary import (
     write_tokenizer_model,
 )
 
-PathLike = str | os.PathLike[str]
-
 
 class Llama3Tokenizer(CallableTokenizer):
     """A transformers tokenizer that encodes in tiktoken.
 
-    `vocab_file` is a `tokenizer.model` or a byte-level BPE `tokenizer.json`. Other arguments are those of
-    `transformers.PreTrainedTokenizer`.
+    Args:
+        vocab_file (`str` or `os.PathLike`, *optional*): A `tokenizer.model`, or a byte-level BPE `tokenizer.json`.
+        tokenizer_file (`str` or `os.PathLike`, *optional*): A `tokenizer.json`, which wins over `vocab_file`.
+        original_vocab_file (`str` or `os.PathLike`, *optional*): Meta's `original/tokenizer.model`, as a last resort.
+        add_bos_token (`bool`, *optional*): Whether to put BOS before each text; by default, as the file says.
+        add_eos_token (`bool`, *optional*): Whether to put EOS after each text; by default, as the file says.
+        **kwargs: The arguments of `transformers.PreTrainedTokenizer`.
     """
 
     # `datasets` fingerprints a tokenizer by its `__dict__`, so the path lives outside it.
     __slots__ = ("name_or_path",)
 
-    _special_tokens_map: dict[str, Any]
+    _special_tokens_map: dict[str, str | AddedToken]
     SPECIAL_TOKENS_ATTRIBUTES: list[str]
     pad_token: str | None
 
@@ -80,9 +82,9 @@ class Llama3Tokenizer(CallableTokenizer):
         for role, token in _default_roles(file).items():
             kwargs[role] = kwargs.get(role) or token
         super().__init__(added_tokens_decoder=dict(sorted(added.items())), **kwargs)
-        self._settle()
+        self._normalize_state()
 
-    def _settle(self) -> None:
+    def _normalize_state(self) -> None:
         """Put the state in one form, however it was loaded, so that equal tokenizers hash equally."""
         self._special_tokens_map = {role: str(token) for role, token in self._special_tokens_map.items() if token}
         self.SPECIAL_TOKENS_ATTRIBUTES = sorted(set(self.SPECIAL_TOKENS_ATTRIBUTES))
@@ -95,7 +97,7 @@ class Llama3Tokenizer(CallableTokenizer):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, *args: Any, **kwargs: Any) -> Self:
         """Open a `tokenizer.model` or `tokenizer.json`, or a folder or Hub repository that holds one."""
-        path = Path(source := expanded(pretrained_model_name_or_path))
+        path = Path(source := expand_user(pretrained_model_name_or_path))
         if path.name == "tokenizer.json" and path.is_file():
             source = str(path.parent)  # Its settings lie beside it.
         elif path.suffix in (".model", ".json") and not path.exists():

@@ -4,24 +4,32 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from jinja2 import TemplateError
 
-from hf_plm.conversation import FORMAT_NAMES, IGNORE_INDEX, LOSS_FLAGS, Message, standard_role
+from hf_plm.conversation import FORMAT_NAMES, IGNORE_INDEX, Message, parse_message
 from hf_plm.errors import DataError, UsageError, quoted, require_at_least, require_choice
+from hf_plm.storage import JsonDict, PathLike
 from hf_plm.tokenizer.formats import CHATML, PLM_SFT, WARMUP, ConversationFormat, chat_template
-from hf_plm.tokenizer.layout import Folded, Layout
-from hf_plm.tokenizer.llama3 import Llama3Tokenizer, PathLike
+from hf_plm.tokenizer.layout import Folded, Layout, unfold
+from hf_plm.tokenizer.llama3 import Llama3Tokenizer
 from hf_plm.tokenizer.turns import arrange
 from hf_plm.tokenizer.vocabulary import END_OF_TEXT, END_OF_TURN, IMAGE, VIDEO
 
-Turns = Sequence[Mapping[str, Any]]
+Turns = Sequence[Mapping[str, object]]
 
 
 @dataclass
 class PLMTokenizedSample:
     """Ids, and the positions in them that hold image tokens and that carry loss.
 
-    `reason` says why a sample is not valid, or why a valid one was shortened.
+    Args:
+        text_ids (`list[int]`): The token ids, with every image token written out.
+        image_pos (`list[int]`): The positions of the image tokens.
+        response_pos (`list[int]`): The positions that carry loss.
+        num_media_chunks (`int`): The tiles or frames that the image tokens stand for.
+        is_valid (`bool`): Whether there is anything to learn from.
+        reason (`str`): Why the sample is not valid, or why a valid one was shortened.
     """
 
     text_ids: list[int] = field(default_factory=list)
@@ -33,10 +41,27 @@ class PLMTokenizedSample:
 
 
 class PLMTokenizer(Llama3Tokenizer):
-    """`Llama3Tokenizer`, with PLM's conversations.
+    """`Llama3Tokenizer`, with PLM's conversations. Control tokens that the vocabulary lacks are added after it.
 
-    `conversation_format` is the default for `encode_conversation`: `chatml` where the vocabulary comes with a ChatML
-    template, and otherwise `plm_sft`. Control tokens that the vocabulary lacks are added after it.
+    Args:
+        vocab_file (`str` or `os.PathLike`, *optional*): A `tokenizer.model`, or a byte-level BPE `tokenizer.json`.
+        conversation_format (`str`, *optional*):
+            `"plm_sft"`, `"warmup"` or `"chatml"`. By default it is `"chatml"` for a vocabulary that has ChatML's tokens
+            and not Llama 3's, and otherwise `"plm_sft"`.
+        chatml_system (`str`, *optional*): The default system text of the `"chatml"` format.
+        source_chat_template (`str` or `dict`, *optional*):
+            The language model's own chat template, which `"chatml"` must reproduce. `from_pretrained` supplies it.
+        **kwargs: The arguments of `Llama3Tokenizer`.
+
+    Example:
+
+    ```python
+    >>> tokenizer = PLMTokenizer.from_pretrained("facebook/Perception-LM-1B")
+    >>> turns = [{"from": "human", "value": "<image>What is this?"}, {"from": "gpt", "value": "A mug."}]
+    >>> sample = tokenizer.encode_conversation(turns, "image", num_tiles=5)
+    >>> len(sample.image_pos)
+    1280
+    ```
     """
 
     _saved_settings: ClassVar = (*Llama3Tokenizer._saved_settings, "conversation_format", "chatml_system")
@@ -61,21 +86,32 @@ class PLMTokenizer(Llama3Tokenizer):
             self._follow_template(source_chat_template)
         plm_sft = self.resolve_format("plm_sft")
         self.add_tokens(
-            [plm_sft.opening, plm_sft.closing, plm_sft.header_start, plm_sft.header_end, plm_sft.turn_end],
+            [plm_sft.bos, plm_sft.eos, plm_sft.header_start, plm_sft.header_end, plm_sft.turn_end],
             special_tokens=True,
         )
         self.pad_token = self.pad_token or self.eos_token or END_OF_TEXT
-        self.chat_template: Any = self.chat_template or self.template_for(self.conversation_format)
-        self._settle()
+        self.chat_template: str | dict[str, str] = self.chat_template or self.template_for(self.conversation_format)
+        self._normalize_state()
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, *args: Any, **kwargs: Any) -> Self:
+        """Load a tokenizer, with the conversation format that it was saved with.
+
+        Args:
+            pretrained_model_name_or_path (`str` or `os.PathLike`):
+                A `tokenizer.model` or `tokenizer.json`, or a folder or Hub name that has one.
+            *args: Passed to the class.
+            **kwargs: Any argument of the class, which overrides the saved one, or of the Hub client, such as `token`.
+
+        Returns:
+            `PLMTokenizer`
+        """
         # Arguments are merged with the saved settings before we see them again, so the caller's are kept apart.
         own = {name: kwargs.pop(name) for name in ("chat_template", "conversation_format") if name in kwargs}
         return super().from_pretrained(pretrained_model_name_or_path, *args, callers_settings=own, **kwargs)
 
     @classmethod
-    def convert_to_native_format(cls, callers_settings: dict[str, Any], **saved: Any) -> dict[str, Any]:
+    def convert_to_native_format(cls, callers_settings: JsonDict, **saved: Any) -> JsonDict:
         if "conversation_format" not in saved:
             # Another tokenizer's template knows no pictures or, like the official one, drops plain-string messages.
             saved["source_chat_template"] = saved.pop("chat_template", None)
@@ -103,9 +139,9 @@ class PLMTokenizer(Llama3Tokenizer):
             theirs = render(source)
         except TemplateError as error:
             theirs = [str(error)]
-        opening, _, _ = theirs[0].partition(CHATML.turn_end)
+        first_turn = theirs[0].partition(CHATML.turn_end)[0]
         system_header = f"{CHATML.header_start}system{CHATML.header_gap}"
-        self.chatml_system = opening.removeprefix(system_header) if opening.startswith(system_header) else None
+        self.chatml_system = first_turn.removeprefix(system_header) if first_turn.startswith(system_header) else None
         if render(self.template_for("chatml")) != theirs:
             raise UsageError(
                 f"The chat template of {self.name_or_path} is not plain ChatML: it gives {quoted(theirs[0])}. "
@@ -123,9 +159,12 @@ class PLMTokenizer(Llama3Tokenizer):
                 raise UsageError("This vocabulary has no <|im_start|> and <|im_end|> for chatml. Use plm_sft.")
             return replace(CHATML, default_system=self.chatml_system)
         # transformers' checkpoints call the end of a turn EOS, but their conversations end as Meta's do.
-        closing = self.eos_token if self.eos_token not in (None, END_OF_TURN, CHATML.turn_end) else PLM_SFT.closing
-        opening = self.bos_token if self.bos_token not in (None, CHATML.header_start) else PLM_SFT.opening
-        return replace(PLM_SFT, opening=opening, closing=closing)
+        eos = self.eos_token if self.eos_token not in (None, END_OF_TURN, CHATML.turn_end) else PLM_SFT.eos
+        bos = self.bos_token if self.bos_token not in (None, CHATML.header_start) else PLM_SFT.bos
+        return replace(PLM_SFT, bos=bos, eos=eos)
+
+    def layout(self, name: str | None = None) -> Layout:
+        return Layout(self, self.resolve_format(name))
 
     def template_for(self, name: str) -> str:
         """A format's chat template. `warmup` is no chat, so it gets that of the stage that follows it."""
@@ -142,7 +181,7 @@ class PLMTokenizer(Llama3Tokenizer):
 
     def stop_tokens_for(self, name: str | None) -> list[int]:
         chat = self.resolve_format(name)
-        tokens = (chat.closing, self.eos_token, chat.turn_end) if chat.turn_end else (self.eos_token, END_OF_TURN)
+        tokens = (chat.eos, self.eos_token, chat.turn_end) if chat.turn_end else (self.eos_token, END_OF_TURN)
         return self.convert_tokens_to_ids([token for token in dict.fromkeys(tokens) if token])
 
     def encode_conversation(
@@ -154,18 +193,29 @@ class PLMTokenizer(Llama3Tokenizer):
         max_length: int | None = None,
         conversation_format: str | None = None,
     ) -> PLMTokenizedSample:
-        """A training sample from `{"from", "value"}` or `{"role", "content"}` turns.
+        """Encode a conversation for training.
 
-        `num_tiles` counts an image's tiles, a video's frames or, for `multi_image`, the images. A conversation with
-        nothing to learn from within `max_length` comes back empty and not valid; a malformed one raises `DataError`.
+        Args:
+            turns (`list[dict]`): Messages, as `{"from", "value"}` or `{"role", "content"}`.
+            media_type (`str`, *optional*, defaults to `"text"`): `"image"`, `"multi_image"`, `"video"` or `"text"`.
+            num_tiles (`int`, *optional*): An image's tiles, a video's frames or, for `"multi_image"`, the images.
+            tokens_per_tile (`int`, *optional*, defaults to 256): The image tokens for each of those.
+            max_length (`int`, *optional*): Only the whole exchanges that fit in this many tokens are kept.
+            conversation_format (`str`, *optional*): A format in place of the tokenizer's own.
+
+        Returns:
+            `PLMTokenizedSample`: Empty and not valid, if there is nothing to learn from within `max_length`.
+
+        Raises:
+            `DataError`: If the conversation is malformed.
         """
         kinds, sizes = _media(media_type, num_tiles, tokens_per_tile)
-        arranged = arrange(_messages(turns), kinds, in_place=media_type == "multi_image")
+        arranged = arrange(_text_messages(turns), kinds, in_place=media_type == "multi_image")
         try:
-            folded = Layout(self, self.resolve_format(conversation_format)).conversation(arranged, sizes, max_length)
+            folded = self.layout(conversation_format).conversation(arranged, sizes, max_length)
         except DataError as error:
             return PLMTokenizedSample(is_valid=False, reason=str(error))
-        return self._unfold(folded, sizes, tokens_per_tile)
+        return self._to_sample(folded, sizes, tokens_per_tile)
 
     def encode_prompt(
         self,
@@ -176,28 +226,35 @@ class PLMTokenizer(Llama3Tokenizer):
         *,
         conversation_format: str | None = None,
     ) -> PLMTokenizedSample:
-        """A question, or the turns so far, laid out as in training up to where the answer starts."""
-        kinds, sizes = _media(media_type, num_tiles, tokens_per_tile)
-        messages = [Message("user", question)] if isinstance(question, str) else _messages(question)
-        arranged = arrange(messages, kinds, in_place=media_type == "multi_image")
-        folded = Layout(self, self.resolve_format(conversation_format)).prompt(arranged, sizes)
-        folded.loss_spans.clear()
-        return self._unfold(folded, sizes, tokens_per_tile)
+        """Encode a prompt: laid out as in training, up to where the answer starts.
 
-    def _unfold(self, folded: Folded, sizes: list[int], tokens_per_tile: int) -> PLMTokenizedSample:
-        sample = PLMTokenizedSample(reason=folded.shortened)
-        ids, media, image_id = sample.text_ids, iter(folded.media), self.image_token_id
-        for index, label in zip(folded.ids, folded.labels(), strict=True):
-            if index == image_id:
-                size = sizes[next(media)]
-                sample.image_pos += range(len(ids), len(ids) + size)
-                ids += [index] * size
-            else:
-                if label != IGNORE_INDEX:
-                    sample.response_pos.append(len(ids))
-                ids.append(index)
-        sample.num_media_chunks = len(sample.image_pos) // tokens_per_tile
-        return sample
+        Args:
+            question (`str` or `list[dict]`): A question, or the messages so far.
+            media_type (`str`, *optional*, defaults to `"text"`): `"image"`, `"multi_image"`, `"video"` or `"text"`.
+            num_tiles (`int`, *optional*): An image's tiles, a video's frames or, for `"multi_image"`, the images.
+            tokens_per_tile (`int`, *optional*, defaults to 256): The image tokens for each of those.
+            conversation_format (`str`, *optional*): A format in place of the tokenizer's own.
+
+        Returns:
+            `PLMTokenizedSample`: With no `response_pos`.
+        """
+        kinds, sizes = _media(media_type, num_tiles, tokens_per_tile)
+        messages = [Message("user", question)] if isinstance(question, str) else _text_messages(question)
+        arranged = arrange(messages, kinds, in_place=media_type == "multi_image")
+        folded = self.layout(conversation_format).prompt(arranged, sizes)
+        folded.loss_spans.clear()
+        return self._to_sample(folded, sizes, tokens_per_tile)
+
+    def _to_sample(self, folded: Folded, sizes: list[int], tokens_per_tile: int) -> PLMTokenizedSample:
+        image_tokens = [sizes[index] for index in folded.media]
+        ids, labels = unfold(folded.ids, folded.labels(), self.image_token_id, image_tokens)
+        return PLMTokenizedSample(
+            text_ids=ids.tolist(),
+            image_pos=np.flatnonzero(ids == self.image_token_id).tolist(),
+            response_pos=np.flatnonzero(labels != IGNORE_INDEX).tolist(),
+            num_media_chunks=sum(image_tokens) // tokens_per_tile,
+            reason=folded.shortened,
+        )
 
 
 def _media(media_type: str, num_tiles: int, tokens_per_tile: int) -> tuple[list[str], list[int]]:
@@ -211,22 +268,31 @@ def _media(media_type: str, num_tiles: int, tokens_per_tile: int) -> tuple[list[
     return [media_type], [num_tiles * tokens_per_tile]
 
 
-def _messages(turns: Turns) -> list[Message]:
+def _text_messages(turns: Turns) -> list[Message]:
     messages = []
     for index, turn in enumerate(turns):
-        content = turn.get("value", turn.get("content")) if isinstance(turn, Mapping) else None
-        if not isinstance(content, str):
+        message = parse_message(turn, index)
+        texts = [part for part in message.parts if isinstance(part, str)]
+        if len(texts) < len(message.parts):
             raise DataError(
                 f"message {index + 1} is {quoted(turn)}",
-                'Write it as {"from": role, "value": text} or {"role": role, "content": text}.',
+                "Give its content as text, and its media with media_type and num_tiles.",
             )
-        role = standard_role(turn.get("from", turn.get("role")), index)
-        messages.append(Message(role, content, all(turn.get(flag) not in (False, 0) for flag in LOSS_FLAGS)))
+        messages.append(Message(message.role, "".join(texts), message.loss))
     return messages
 
 
 def build_tokenizer(name: str, path: PathLike, **options: Any) -> Llama3Tokenizer:
-    """A tokenizer by Meta's name for it: `llama3` for text alone, `plmchat` for conversations."""
+    """Load a tokenizer by Meta's name for it.
+
+    Args:
+        name (`str`): `"llama3"` for text alone, or `"plmchat"` for conversations.
+        path (`str` or `os.PathLike`): A `tokenizer.model` or `tokenizer.json`, or a folder or Hub name that has one.
+        **options: Passed to `from_pretrained`.
+
+    Returns:
+        `Llama3Tokenizer` or `PLMTokenizer`
+    """
     require_choice("The tokenizer's name", name, ("llama3", "plmchat"))
     tokenizer_class = PLMTokenizer if name == "plmchat" else Llama3Tokenizer
     return tokenizer_class.from_pretrained(path, **options)

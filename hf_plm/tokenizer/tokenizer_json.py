@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from hf_plm.errors import UsageError, quoted
+from hf_plm.storage import JsonDict
 from hf_plm.tokenizer.vocabulary import Vocabulary
 
 _GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -69,16 +70,16 @@ def _parse(text: str) -> TokenizerFile:
         raise _Unsupported("it turns some bytes into an unknown token")
     _check_pattern(vocabulary, spec["pre_tokenizer"])
     added = {token.pop("id"): AddedToken(**token) for token in spec.get("added_tokens", [])}
-    return TokenizerFile(vocabulary, added, *_frame(_steps(spec.get("post_processor"), "processors")))
+    return TokenizerFile(vocabulary, added, *_bos_and_eos(_steps(spec.get("post_processor"), "processors")))
 
 
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def _steps(stage: JsonDict | None, key: str) -> list[JsonDict]:
     if stage is None:
         return []
     return [step for part in stage[key] for step in _steps(part, key)] if stage["type"] == "Sequence" else [stage]
 
 
-def _pattern(steps: list[dict[str, Any]]) -> str:
+def _pattern(steps: list[JsonDict]) -> str:
     if not steps or steps[-1]["type"] != "ByteLevel":
         raise _Unsupported("it is not byte-level")
     *splits, byte_level = steps
@@ -96,7 +97,7 @@ def _pattern(steps: list[dict[str, Any]]) -> str:
     raise _Unsupported(f"it splits text with {' then '.join(step['type'] for step in steps)}")
 
 
-def _check_pattern(vocabulary: Vocabulary, pre_tokenizer: dict[str, Any]) -> None:
+def _check_pattern(vocabulary: Vocabulary, pre_tokenizer: JsonDict) -> None:
     try:
         ours = vocabulary.encoding.encode_ordinary(_PROBE)
     except ValueError:
@@ -126,7 +127,7 @@ def _unreachable(bpe: models.BPE, names: list[str], whole_words_first: bool) -> 
     return tuple(unreachable)
 
 
-def _frame(steps: list[dict[str, Any]]) -> tuple[str | None, str | None]:
+def _bos_and_eos(steps: list[JsonDict]) -> tuple[str | None, str | None]:
     """The tokens that post-processing puts before and after a text."""
     templates = [step for step in steps if step["type"] != "ByteLevel"]
     if not templates:

@@ -32,7 +32,7 @@ def _shares(lengths: list[int], room: int, strategy: str) -> list[int]:
             f"truncation={strategy!r} cannot remove {excess} tokens from texts of {lengths} tokens. "
             "Raise max_length, or use truncation=True."
         )
-    return [length - excess * (index == target) for index, length in enumerate(lengths)]
+    return [length - excess if index == target else length for index, length in enumerate(lengths)]
 
 
 def _slide(length: int, size: int, side: str, stride: int) -> list[slice]:

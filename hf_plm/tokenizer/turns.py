@@ -22,7 +22,7 @@ def arrange(messages: Sequence[Message], kinds: Sequence[str], in_place: bool = 
 
     A lone picture or video opens its turn, unless `in_place`; several stand where their tags do.
     """
-    turns = _joined(messages)
+    turns = _merge_same_role(messages)
     questions = [turn.parts for turn in turns if turn.role == "user"]
     if not questions:
         raise DataError("the conversation has no user turn", "Add a question before the answer.", cause="no question")
@@ -33,7 +33,7 @@ def arrange(messages: Sequence[Message], kinds: Sequence[str], in_place: bool = 
     return turns
 
 
-def _joined(messages: Sequence[Message]) -> list[Turn]:
+def _merge_same_role(messages: Sequence[Message]) -> list[Turn]:
     turns: list[Turn] = []
     asked = False
     for index, (role, content, loss) in enumerate(messages):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 import tiktoken
 import xxhash
@@ -72,7 +71,7 @@ class Vocabulary:
     def from_names(names: list[str], pattern: str, unreachable: tuple[int, ...] = ()) -> "Vocabulary":
         return _shared(_SEPARATOR.join(names), pattern, unreachable)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _shared, (self.joined_names, self.pattern, self.unreachable)
 
     def __len__(self) -> int:

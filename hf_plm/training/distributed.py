@@ -1,9 +1,9 @@
-"""This process among the others: its accelerator, and its share of the work."""
+"""This process among the others: its accelerator, its share of the work, and agreeing with the other ranks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
 
 import torch
 from accelerate import (
@@ -15,36 +15,41 @@ from accelerate import (
 from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 
-from hf_plm.batching.loader import Placement
+from hf_plm.batching.loader import ParallelLayout
 from hf_plm.config import BatchConfig
 from hf_plm.errors import UsageError
 from hf_plm.processes import usable_cores
 
-T = TypeVar("T")
-
-_PATIENCE = timedelta(hours=6)  # Other ranks wait while the first prepares the data.
-_MOST_WORKERS = 8
+_TIMEOUT = timedelta(hours=6)  # Other ranks wait while the first prepares the data.
+_MAX_WORKERS = 8
 
 
-def start_accelerator(precision: str, fsdp: bool = False, **options: Any) -> Accelerator:
-    has_gpu = torch.cuda.is_available()
-    if precision == "auto":
-        precision = (
-            "fp32" if not has_gpu else "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        )
+def resolve_precision(precision: str) -> str:
+    """`fp32`, `bf16` or `fp16`, also for `auto`."""
+    if precision != "auto":
+        return precision
+    if not torch.cuda.is_available():
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def start_accelerator(precision: str, fsdp: bool = False, **options: object) -> Accelerator:
+    has_gpu, precision = torch.cuda.is_available(), resolve_precision(precision)
     if fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
         if not has_gpu:
             raise UsageError("FSDP needs GPUs: accelerate does not shard on a CPU. Turn fsdp off.")
         options["fsdp_plugin"] = fsdp_plugin(precision)
-    AcceleratorState._reset_state()  # It would refuse another precision in a process that has trained before.
-    handlers: list[Any] = [DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
-    if has_company := int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        handlers.append(InitProcessGroupKwargs(backend="nccl" if has_gpu else "gloo", timeout=_PATIENCE))
+    # It would refuse another precision in a process that has trained before. There is no public way.
+    AcceleratorState._reset_state()
+    handlers = [DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
+    is_distributed = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    if is_distributed:
+        handlers.append(InitProcessGroupKwargs(backend="nccl" if has_gpu else "gloo", timeout=_TIMEOUT))
     mixed_precision = "no" if precision == "fp32" else precision
     accelerator = Accelerator(
-        cpu=has_company and not has_gpu, mixed_precision=mixed_precision, kwargs_handlers=handlers, **options
+        cpu=is_distributed and not has_gpu, mixed_precision=mixed_precision, kwargs_handlers=handlers, **options
     )
-    if precision == "fp16" and accelerator.device.type == "cpu":  # accelerate would run float32 and not say so.
+    if precision == "fp16" and accelerator.device.type == "cpu":  # accelerate would silently run float32.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     return accelerator
 
@@ -65,30 +70,60 @@ def fsdp_plugin(precision: str) -> FullyShardedDataParallelPlugin:
     )
 
 
-def placement(accelerator: Accelerator, config: BatchConfig, accumulation: int = 1, seed: int = 0) -> Placement:
+def parallel_layout(
+    accelerator: Accelerator, config: BatchConfig, accumulation: int = 1, seed: int = 0
+) -> ParallelLayout:
     on_gpu = accelerator.device.type == "cuda"
-    workers = config.num_workers
-    if workers is None:
-        # On a CPU the model takes far longer than loading, and needs the cores.
+    if config.num_workers is not None:
+        num_workers = config.num_workers
+    elif on_gpu:
         cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        workers = min(max(cores - 1, 1), _MOST_WORKERS) if on_gpu else 1
-    return Placement(accelerator.process_index, accelerator.num_processes, accumulation, workers, on_gpu, seed)
+        num_workers = min(max(cores - 1, 1), _MAX_WORKERS)
+    else:  # On a CPU the model takes far longer than loading, and needs the cores.
+        num_workers = 1
+    return ParallelLayout(accelerator.process_index, accelerator.num_processes, accumulation, num_workers, on_gpu, seed)
 
 
-def together(action: Callable[[], T], acts: bool = True) -> T | None:
-    """Run the action where `acts` is set, and wait. If it fails on one rank, every rank raises its error."""
-    result = error = None
+def all_reduce_sum(accelerator: Accelerator, *values: float | torch.Tensor) -> list[float]:
+    """Each value, added up over all ranks."""
+    if accelerator.num_processes == 1:
+        return [float(value) for value in values]
+    tensors = [torch.as_tensor(value, dtype=torch.float64, device=accelerator.device) for value in values]
+    return accelerator.reduce(torch.stack(tensors), "sum").tolist()
+
+
+@contextmanager
+def sync_errors() -> Iterator[None]:
+    """Wait for all ranks at the end of the block. If it failed on one, every rank raises that error."""
     try:
-        result = action() if acts else None
-    except (UsageError, OSError) as caught:
-        error = caught
-    if first := next((one for one in gather_object([error]) if one), None):
-        raise error or first
-    return result
+        yield
+    except (UsageError, OSError) as error:
+        gather_object([error])
+        raise
+    _wait_for_errors()
 
 
-def first_rank_first(accelerator: Accelerator, action: Callable[[], T]) -> T:
-    """The first rank fills the caches, then the first of each other machine, if it shares none, then the rest."""
-    turn = 0 if accelerator.is_main_process else 1 if accelerator.is_local_main_process else 2
-    results: list[Any] = [together(action, acts=turn == now) for now in range(3)]
-    return results[turn]
+def _wait_for_errors() -> None:
+    for error in gather_object([None]):
+        if error:
+            raise error
+
+
+@contextmanager
+def main_process_first(accelerator: Accelerator) -> Iterator[None]:
+    """Run the block in three turns, with `sync_errors` after each.
+
+    The first rank fills the caches; then the first rank of each other machine, which may not share them; then the rest.
+    """
+    if accelerator.is_main_process:
+        turn = 0
+    elif accelerator.is_local_main_process:
+        turn = 1
+    else:
+        turn = 2
+    for _ in range(turn):
+        _wait_for_errors()
+    with sync_errors():
+        yield
+    for _ in range(2 - turn):
+        _wait_for_errors()

@@ -1,78 +1,78 @@
-"""A run's folder: claiming it, and what it holds at the end."""
+"""What a finished run leaves in its folder: the model, a plot of its loss, and a model card."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
+from accelerate import Accelerator
 
+from hf_plm.batching.loader import B
 from hf_plm.config import TrainConfig
-from hf_plm.errors import UsageError
+from hf_plm.errors import plural
 from hf_plm.models.adapters import has_adapter
 from hf_plm.models.load import load_model
-from hf_plm.run_folder import ADAPTER, CONFIG, METRICS, RECORD, REJECTS, WEIGHTS, require_free
-from hf_plm.training.card import write_card
-from hf_plm.training.checkpoint import Progress, remove
-from hf_plm.training.task import Job
-from hf_plm.training.weights import Weights, no_progress_bars, save_model
+from hf_plm.run_folder import (
+    ADAPTER_FOLDER,
+    CARD_FILE,
+    CONFIG_FILE,
+    PLOT_FILE,
+    REJECTS_FILE,
+    read_metrics,
+    remove_model,
+)
+from hf_plm.storage import JsonDict
+from hf_plm.training.checkpoint import TrainingState, gather_weights, no_progress_bars, save_model
+from hf_plm.training.distributed import sync_errors
+from hf_plm.training.task import Task
+from hf_plm.version import __version__
 
 
-@contextmanager
-def claimed(folder: Path, config: TrainConfig) -> Iterator[None]:
-    """Keep other runs out of the folder. If it is new, and the run fails before writing to it, it is removed."""
-    require_free(folder, config)
-    is_new, lock = not folder.exists(), FileLock(folder / ".lock")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        # The loader workers of a killed run hold the lock for a few seconds more.
-        lock.acquire(timeout=15)
-    except Timeout:
-        raise UsageError(f"Another run is writing to {folder}. Stop it, or choose another output_dir.") from None
-    try:
-        require_free(folder, config)  # Another run may have ended while this one waited.
-        if not config.resume:
-            (folder / REJECTS).unlink(missing_ok=True)
-        yield
-    finally:
-        if is_new and all(path.name == ".lock" for path in folder.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
-
-
-def begin(folder: Path, config: TrainConfig, resumed: bool) -> None:
-    for leftover in folder.glob(".*.partial"):
-        shutil.rmtree(leftover)
-    if not resumed:
-        (folder / RECORD).unlink(missing_ok=True)
-        (folder / METRICS).unlink(missing_ok=True)
-        _remove_model(folder)  # If this run were cut short, the old model would pass for its result.
-        for checkpoint in folder.glob("checkpoint-*/"):
-            remove(checkpoint)
-    settings = config.as_dict() | {"resume": False, "overwrite": False}
-    (folder / CONFIG).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-
-def finish(
-    folder: Path, config: TrainConfig, job: Job, weights: Weights, progress: Progress, metrics: dict[str, Any]
+def export_run(
+    accelerator: Accelerator, config: TrainConfig, task: Task[B], state: TrainingState, metrics: JsonDict, folder: Path
 ) -> None:
-    """Write the model, the plot and the card. The record comes last: it marks the run as finished."""
-    _remove_model(folder)
-    if has_adapter(job.model):
-        save_model(job, weights, folder / ADAPTER)
-        with no_progress_bars():
-            plain = load_model(folder / ADAPTER)
-        plain.generation_config = job.model.get_base_model().generation_config
-        job, weights = replace(job, model=plain), plain.state_dict()
-    save_model(job, weights, folder)
-    write_card(folder, config, progress.step, metrics)
-    progress.write(folder)
+    """All ranks must call this."""
+    weights = gather_weights(accelerator, task.model)
+    with sync_errors():
+        if not accelerator.is_main_process:
+            return
+        remove_model(folder)
+        if has_adapter(task.model):
+            save_model(task, weights, folder / ADAPTER_FOLDER)
+            with no_progress_bars():
+                merged = load_model(folder / ADAPTER_FOLDER)
+            merged.generation_config = task.model.get_base_model().generation_config
+            task, weights = replace(task, model=merged), merged.state_dict()
+        save_model(task, weights, folder)
+        _plot(read_metrics(folder), folder / PLOT_FILE)
+        card = _model_card(folder, config, task.pipeline_tag, state.step, metrics)
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
+        state.write(folder)  # This comes last, because it marks the run as finished.
 
 
-def _remove_model(folder: Path) -> None:
-    shutil.rmtree(folder / ADAPTER, ignore_errors=True)
-    for path in [path for pattern in ("config.json", *WEIGHTS) for path in folder.glob(pattern)]:
-        path.unlink()
+def _plot(records: list[JsonDict], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
+    axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
+    for name, label, style in (("loss", "Training", "-"), ("eval_loss", "Held out", "o-")):
+        if points := [(record["step"], record[name]) for record in records if name in record]:
+            axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
+def _model_card(folder: Path, config: TrainConfig, pipeline_tag: str, steps: int, metrics: JsonDict) -> str:
+    header = {"library_name": "transformers", "pipeline_tag": pipeline_tag, "tags": ["hf_plm"]}
+    if bases := [name for name in (config.model, config.vision_model) if name and not Path(name).exists()]:
+        header["base_model"] = bases
+    labels = {"loss": "Loss at the last step"}
+    labels |= {name: f"Held-out {name.removeprefix('eval_')}" for name in metrics if name.startswith("eval_")}
+    results = "".join(f"| {label} | {metrics[name]:.4f} |\n" for name, label in labels.items() if name in metrics)
+    rejects = f" Skipped rows are listed in `{REJECTS_FILE}`." if (folder / REJECTS_FILE).exists() else ""
+    return (
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {folder.resolve().name}\n\n"
+        f"Trained for {plural(steps, 'step')} with hf_plm {__version__}. `{CONFIG_FILE}` holds every setting.{rejects} "
+        "The licences of the base models and the data apply.\n\n"
+        f"| Measure | Value |\n|---|---|\n{results}\n![The loss at each step]({PLOT_FILE})\n"
+    )

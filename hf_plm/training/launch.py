@@ -10,27 +10,28 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 
 from hf_plm.config import BatchConfig
 from hf_plm.errors import RanksFailed, UsageError
-from hf_plm.processes import LAUNCHER_VARIABLE, handling_signals, is_first_rank, is_rank, usable_cores
+from hf_plm.processes import LAUNCHER_VARIABLE, handling_signals, is_launched_rank, is_main_process, usable_cores
 
 _RESULT_VARIABLE = "HF_PLM_RESULT"
-_SECONDS_TO_FOLLOW = 20  # for the others to end by themselves, once one rank has failed
+_GRACE_SECONDS = 20  # for the others to end by themselves, once one rank has failed
 
 
 def should_launch(config: BatchConfig) -> bool:
-    return config.replication_factor > 1 and not is_rank()
+    return config.replication_factor > 1 and not is_launched_rank()
 
 
 def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Any:
     """Run a command of `hf-plm` as several processes, and return what the first gives to `hand_to_launcher`.
 
-    torchrun would do, but it follows a one-line error with a page of traceback, and kills ranks 30 seconds after a
-    signal, which may be before they have saved.
+    torch's elastic launcher kills ranks 30 seconds after a signal, which may be before they have saved, and torch 2.11
+    has no setting for that.
     """
     settings, ranks = config.as_dict(), config.replication_factor
     if in_memory or any(value is None and getattr(config, name) is not None for name, value in settings.items()):
@@ -51,10 +52,10 @@ def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Any
         return pickle.loads(result.read_bytes())
 
 
-def hand_to_launcher(result: Any) -> bool:
+def hand_to_launcher(result: object) -> bool:
     """Returns whether `launch` started this process, and so will report the result."""
     path = os.environ.get(_RESULT_VARIABLE)
-    if path and is_first_rank():
+    if path and is_main_process():
         Path(path).write_bytes(pickle.dumps(result))
     return bool(path)
 
@@ -80,14 +81,17 @@ def _environments(ranks: int, result: Path) -> Iterator[dict[str, str]]:
 def _wait_for(processes: list[subprocess.Popen[bytes]]) -> int:
     """Pass signals on until all have ended. Returns the status of the first that failed, or 0."""
 
-    def forward(number: int, _: Any) -> None:
+    def forward(number: int, frame: FrameType | None) -> None:
         for process in processes:
             process.send_signal(number)
 
     with handling_signals(forward):
-        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+        while True:
+            codes = [process.poll() for process in processes]
+            if any(codes) or None not in codes:
+                break
             time.sleep(0.1)
-        deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+        deadline = time.monotonic() + _GRACE_SECONDS
         for process in processes:
             with process:
                 try:

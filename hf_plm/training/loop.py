@@ -1,205 +1,221 @@
-"""The training loop. It knows no task: a `Job` brings the model, the batches and the loss."""
+"""The training loop. It knows no task and no metric: a `Task` brings the model, the batches and the loss."""
 
+import math
 import signal
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Generic
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 
-from hf_plm.batching.batch import Microbatch
-from hf_plm.batching.loader import Placement
+from hf_plm.batching.loader import B, ParallelLayout, StepLoader
 from hf_plm.config import TrainConfig
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, plural
 from hf_plm.processes import handling_signals
-from hf_plm.run_folder import OPTIMIZER, REJECTS
-from hf_plm.terminal import counted
-from hf_plm.training import export as output
-from hf_plm.training.checkpoint import Progress, save_checkpoint
-from hf_plm.training.distributed import together
-from hf_plm.training.memory import halve_frozen_matrices, peak_memory, recompute_activations
-from hf_plm.training.metrics import RunLog
-from hf_plm.training.optimizer import load_state, make_optimizer, rate_share
-from hf_plm.training.step import evaluate, settle_bad_rows, summed, take_step
-from hf_plm.training.task import Job, Objective, TrainResult
-from hf_plm.training.weights import gather_weights, load_weights
+from hf_plm.run_folder import REJECTS_FILE
+from hf_plm.storage import JsonDict
+from hf_plm.training.checkpoint import TrainingState, load_optimizer, load_weights, save_checkpoint
+from hf_plm.training.distributed import all_reduce_sum
+from hf_plm.training.export import export_run
+from hf_plm.training.memory import peak_memory
+from hf_plm.training.metrics import MetricsLogger
+from hf_plm.training.model_setup import prepare_for_training
+from hf_plm.training.optimizer import lr_multiplier, make_optimizer
+from hf_plm.training.step import evaluate_loss, handle_bad_rows, train_step
+from hf_plm.training.task import ModelWithLoss, Task, TrainResult
 
 _FEW_STEPS = 10
 
 
-class Loop:
-    """A run from `progress`, whose weights and optimizer are in `checkpoint` if it is not the start."""
+class Loop(Generic[B]):
+    """A run from `state`, whose weights and optimizer are in `checkpoint` if it is not the start.
+
+    It writes to `output_dir`, which is None for a dry run.
+    """
 
     def __init__(
         self,
         accelerator: Accelerator,
         config: TrainConfig,
-        job: Job,
-        place: Placement,
-        progress: Progress,
+        task: Task[B],
+        layout: ParallelLayout,
+        state: TrainingState,
         checkpoint: Path | None,
-        folder: Path | None,
+        output_dir: Path | None,
     ) -> None:
-        self._accelerator, self._config, self._job, self._place = accelerator, config, job, place
-        self._progress, self._folder = progress, folder
-        self._saved_step = progress.step
+        self._accelerator, self._config, self._task, self._layout = accelerator, config, task, layout
+        self._state, self._output_dir = state, output_dir
+        self._total_steps = task.train_loader.total_steps
+        self._saved_step = state.step
         self._signal = 0
-        self._shortened = 0
-        self._has_trained = bool(checkpoint)
+        self._num_shortened = 0
+        self._has_trained = checkpoint is not None
 
-        job.model.float().train()
+        task.model.float()
         if checkpoint:
-            load_weights(job.model, checkpoint)
-        if accelerator.mixed_precision == "bf16" and not accelerator.is_fsdp2:
-            halve_frozen_matrices(job.model)
-        if config.activation_checkpointing:
-            recompute_activations(job.model)
-        optimizer = make_optimizer(job.model, config, job.rate_of, accelerator.device)
-        self._objective, self._optimizer = accelerator.prepare(Objective(job.model, job.loss), optimizer)
+            load_weights(task.model, checkpoint)
+        prepare_for_training(task.model, config, accelerator)
+        optimizer = make_optimizer(task.model, config, task.learning_rate_for, accelerator.device)
+        self._model_with_loss, self._optimizer = accelerator.prepare(ModelWithLoss(task.model, task.loss), optimizer)
         if checkpoint:
-            load_state(accelerator, self._optimizer, checkpoint / OPTIMIZER)
-        self._log = RunLog(accelerator, folder, job.feed.total_steps, config.log_every, progress.step)
-        self._skipped = self._log.skipped if config.on_error == "skip" else None
+            load_optimizer(accelerator, self._optimizer, checkpoint)
+        self._log = MetricsLogger(accelerator, output_dir, self._total_steps, config.log_every, state.step)
+        self._on_skipped = self._log.skipped if config.on_error == "skip" else None
 
     def run(self) -> TrainResult:
-        progress, accelerator = self._progress, self._accelerator
-        self._announce()
-        position = progress.positions[self._place.rank] if len(progress.positions) == self._place.ranks else None
-        with handling_signals(self._note_signal), closing(self._job.feed.steps(progress.step, position)) as steps:
+        state, layout = self._state, self._layout
+        self._log_start()
+        # Only a stream has a state, and it refuses another number of ranks.
+        loader_state = state.loader_states[layout.rank] if len(state.loader_states) == layout.world_size else None
+        steps = self._task.train_loader.steps(state.step, loader_state)
+        with handling_signals(self._note_signal), closing(steps):
             started = time.perf_counter()
-            for microbatches in steps:
-                self._step(microbatches, started)
+            for batches in steps:
+                self._step(batches, started)
                 if interrupted := self._after_step():
-                    return TrainResult(self._folder, progress.step, self._log.latest, interrupted)
+                    return TrainResult(self._output_dir, state.step, self._log.latest, interrupted)
                 started = time.perf_counter()
             if not self._has_trained:
                 raise DataError("no row could be loaded, so nothing was trained", "Run hf-plm check on the data.")
-            metrics = self._log.latest | {"peak_memory": peak_memory(accelerator.device)}
-            if folder := self._folder:
-                weights = gather_weights(accelerator, self._objective)
-                together(
-                    lambda: output.finish(folder, self._config, self._job, weights, progress, metrics),
-                    accelerator.is_main_process,
-                )
-        self._conclude(metrics)
-        return TrainResult(self._folder, progress.step, metrics)
+            metrics = self._log.latest | {"peak_memory": peak_memory(self._accelerator.device)}
+            if self._output_dir:
+                export_run(self._accelerator, self._config, self._task, state, metrics, self._output_dir)
+        self._log_end(metrics)
+        return TrainResult(self._output_dir, state.step, metrics)
 
-    def _note_signal(self, number: int, _: Any) -> None:
-        if self._signal == number == signal.SIGINT:
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait for a checkpoint.
             raise KeyboardInterrupt
         self._signal = number
 
-    def _step(self, microbatches: list[Microbatch], started: float) -> None:
-        step, config, total_steps = self._progress.step, self._config, self._job.feed.total_steps
-        waited = time.perf_counter() - started
-        counts = [
-            (one.num_targets, one.num_tokens, len(one.origins), one.shortened, bool(one.errors or one.fatal))
-            for one in microbatches
-        ]
-        targets, tokens, rows, shortened, trouble = summed(self._accelerator, *map(sum, zip(*counts, strict=True)))
-        self._shortened += int(shortened)
-        if trouble:
-            settle_bad_rows(microbatches, self._skipped)
-        self._progress.step += 1
-        if not targets:  # Every row of the step was skipped.
+    def _step(self, batches: list[B], started: float) -> None:
+        step, config = self._state.step, self._config
+        seconds_waiting = time.perf_counter() - started
+        errors = [error for batch in batches for error in batch.errors]
+        fatal_errors = [batch.fatal_error for batch in batches if batch.fatal_error]
+        totals = all_reduce_sum(
+            self._accelerator,
+            sum(batch.num_targets for batch in batches),
+            sum(batch.num_tokens for batch in batches),
+            sum(len(batch.origins) for batch in batches),
+            sum(batch.num_shortened for batch in batches),
+            len(errors),
+            len(fatal_errors),
+        )
+        num_targets, num_tokens, num_rows, num_shortened, num_errors, num_fatal_errors = map(int, totals)
+        if num_fatal_errors:
+            raise gather_object(fatal_errors)[0]
+        if num_errors:
+            handle_bad_rows(errors, self._on_skipped)
+        self._num_shortened += num_shortened
+        self._state.step += 1
+        if not num_targets:  # Every row of the step was skipped.
             return
         self._has_trained = True
-        share = rate_share(step, total_steps, config)
+        multiplier = lr_multiplier(step, self._total_steps, config)
         for group in self._optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * share
-        metrics = take_step(
+            group["lr"] = group["peak_lr"] * multiplier
+        metrics, grad_norm = train_step(
             self._accelerator,
-            self._objective,
+            self._model_with_loss,
             self._optimizer,
-            microbatches,
-            targets,
-            self._place,
-            step,
-            config.max_grad_norm,
+            batches,
+            layout=self._layout,
+            step=step,
+            num_targets=num_targets,
+            max_grad_norm=config.max_grad_norm,
         )
         seconds = time.perf_counter() - started
-        metrics |= {"learning_rate": config.learning_rate * share, "rows": int(rows), "targets": int(targets)}
-        metrics |= {"tokens_per_second": tokens / seconds, "seconds": seconds, "seconds_waiting": waited}
-        self._log.step(step, metrics, seconds)
+        details = {"grad_norm": grad_norm} if math.isfinite(grad_norm) else {}  # JSON has no infinity.
+        details |= {
+            "learning_rate": config.learning_rate * multiplier,
+            "rows": num_rows,
+            "targets": num_targets,
+            "tokens_per_second": num_tokens / seconds,
+            "seconds": seconds,
+            "seconds_waiting": seconds_waiting,
+        }
+        self._log.step(step, metrics, details)
 
     def _after_step(self) -> int:
         """Evaluate and save when it is time. Returns the signal, if one reached any rank."""
-        progress, config = self._progress, self._config
-        is_last = progress.step == self._job.feed.total_steps
+        step, config = self._state.step, self._config
+        is_last = step == self._total_steps
 
-        def due(interval: int) -> bool:
-            return bool(interval) and progress.step % interval == 0
+        def is_due(interval: int) -> bool:
+            return interval > 0 and step % interval == 0
 
-        is_best = self._job.eval_feed is not None and (is_last or due(config.eval_every)) and self._evaluate()
+        is_best = False
+        if self._task.eval_loader and (is_last or is_due(config.eval_every)):
+            is_best = self._evaluate(self._task.eval_loader)
         # If the last step is the best, the output holds its weights.
-        if due(config.save_every) or (is_best and config.save_every and not is_last):
+        if is_due(config.save_every) or (is_best and config.save_every and not is_last):
             self._save()
-        signals = summed(self._accelerator, self._signal == signal.SIGINT, self._signal == signal.SIGTERM)
-        if is_last or not any(signals):
+        sigints, sigterms = all_reduce_sum(
+            self._accelerator, self._signal == signal.SIGINT, self._signal == signal.SIGTERM
+        )
+        if is_last or not (sigints or sigterms):
             return 0
         if folder := self._save():
-            self._log.say(f"Stopped after {counted(progress.step, 'step')}, and saved {folder}. Add --resume to go on.")
-        return signal.SIGTERM if signals[1] else signal.SIGINT
+            self._log.say(f"Stopped after {plural(step, 'step')}, and saved {folder}. Add --resume to go on.")
+        return signal.SIGTERM if sigterms else signal.SIGINT
 
-    def _evaluate(self) -> bool:
+    def _evaluate(self, loader: StepLoader[B]) -> bool:
         """Returns whether the loss is the lowest yet."""
-        accelerator, progress = self._accelerator, self._progress
-        assert self._job.eval_feed is not None
-        metrics = evaluate(accelerator, self._objective, self._job.eval_feed, self._skipped)
-        # Under FSDP, one rank alone cannot generate.
-        with accelerator.autocast():
-            answers = self._job.sample_answers() if accelerator.is_main_process and not accelerator.is_fsdp2 else []
-        self._log.evaluation(progress.step - 1, metrics, answers)
-        if progress.best_loss is not None and progress.best_loss <= metrics["loss"]:
+        accelerator, state = self._accelerator, self._state
+        metrics = evaluate_loss(accelerator, self._model_with_loss, loader, self._on_skipped)
+        answers = []
+        if accelerator.is_main_process and not accelerator.is_fsdp2:  # Under FSDP, one rank alone cannot generate.
+            with accelerator.autocast():
+                answers = self._task.sample_answers()
+        self._log.evaluation(state.step - 1, metrics, answers)
+        if state.best_loss is not None and state.best_loss <= metrics["loss"]:
             return False
-        progress.best_step, progress.best_loss = progress.step, metrics["loss"]
+        state.best_step, state.best_loss = state.step, metrics["loss"]
         return True
 
     def _save(self) -> Path | None:
-        progress = self._progress
-        if self._folder and self._saved_step != progress.step:
-            save_checkpoint(
-                self._accelerator,
-                self._job,
-                self._objective,
-                self._optimizer,
-                progress,
-                self._folder,
-                self._config.keep_checkpoints,
-            )
-            self._saved_step = progress.step
-        return self._folder and self._folder / f"checkpoint-{progress.step}"
+        if self._output_dir is None:
+            return None
+        folder = self._output_dir / f"checkpoint-{self._state.step}"
+        if self._saved_step != self._state.step:
+            keep = self._config.keep_checkpoints
+            save_checkpoint(self._accelerator, self._task, self._optimizer, self._state, folder, keep)
+            self._saved_step = self._state.step
+        return folder
 
-    def _announce(self) -> None:
-        accelerator, config, job = self._accelerator, self._config, self._job
-        parameters, steps = list(job.model.parameters()), counted(job.feed.total_steps, "step")
+    def _log_start(self) -> None:
+        accelerator, config, task = self._accelerator, self._config, self._task
+        parameters, steps = list(task.model.parameters()), plural(self._total_steps, "step")
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
-        resumed = f", from step {self._progress.step}" if self._progress.step else ""
+        resumed = f", from step {self._state.step}" if self._state.step else ""
         self._log.say(
             f"Training {trained:,} of {sum(map(torch.numel, parameters)):,} parameters for {steps}{resumed}, "
             f"on {accelerator.num_processes} × {accelerator.device.type} in {precision}."
         )
-        if config.is_trial:
+        if config.is_dry_run:
             return
-        rows = "a stream" if job.feed.num_rows is None else counted(job.feed.num_rows, "row")
-        self._log.say(
-            f"The data is {rows}" + (f", and {job.eval_feed.num_rows:,} more held out." if job.eval_feed else ".")
-        )
-        if config.training_steps is None and job.feed.total_steps < _FEW_STEPS:
+        rows = "a stream" if task.train_loader.num_rows is None else plural(task.train_loader.num_rows, "row")
+        held_out = f", and {task.eval_loader.num_rows:,} more held out" if task.eval_loader else ""
+        self._log.say(f"The data is {rows}{held_out}.")
+        if config.training_steps is None and self._total_steps < _FEW_STEPS:
             self._log.warn(f"That makes only {steps}. For more, raise epochs, or set a small micro_batch_size.")
-        if config.warmup_steps > job.feed.total_steps:
+        if config.warmup_steps > self._total_steps:
             self._log.warn(f"warmup_steps is {config.warmup_steps}, so the rate never reaches its peak. Lower it.")
 
-    def _conclude(self, metrics: dict[str, Any]) -> None:
-        if self._shortened:
-            self._log.say(f"{self._shortened:,} of the streamed rows were shortened.")
-        if self._log.rows_skipped and self._folder:
-            self._log.say(f"{self._log.rows_skipped:,} rows were skipped in all; they are in {self._folder / REJECTS}.")
-        saved = f" The model is in {self._folder}." if self._folder else ""
-        self._log.say(
+    def _log_end(self, metrics: JsonDict) -> None:
+        log, folder = self._log, self._output_dir
+        if self._num_shortened:
+            log.say(f"{self._num_shortened:,} of the streamed rows were shortened.")
+        if log.rows_skipped and folder:
+            log.say(f"{log.rows_skipped:,} rows were skipped in all; they are in {folder / REJECTS_FILE}.")
+        saved = f" The model is in {folder}." if folder else ""
+        log.say(
             f"Done. Peak memory: {metrics['peak_memory'] / 2**30:.2f} GiB. "
-            f"Tokens per second: {self._log.tokens_per_second:.0f}.{saved}"
+            f"Tokens per second: {log.tokens_per_second:.0f}.{saved}"
         )

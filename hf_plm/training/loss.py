@@ -1,4 +1,4 @@
-"""Losses as sums, which the loop divides by the targets of a whole step."""
+"""`LossOutput`, which every loss returns, and the losses that tasks are built from."""
 
 from typing import Any, NamedTuple
 
@@ -6,38 +6,69 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_plm.conversation import IGNORE_INDEX
+from hf_plm.batching.batch import PackedBatch
+from hf_plm.models.forward import hidden_states, unwrap_plm
 
 _LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 
 
-class Sums(NamedTuple):
-    loss: torch.Tensor
-    correct: torch.Tensor
+class LossOutput(NamedTuple):
+    """Sums over one microbatch. They are divided once, by the counts of a whole step on all ranks.
+
+    So the result does not depend on how the step's rows were split.
+    """
+
+    loss_sum: torch.Tensor
+    count: int  # type: ignore[assignment]  # of targets, such as tokens or pictures
+    metrics: dict[str, torch.Tensor]  # sums too; every microbatch of a task gives the same names
 
 
-def logits_loss(logits: torch.Tensor, labels: torch.Tensor) -> Sums:
-    """Cross-entropy of logits [..., classes] against labels [...], leaving out −100."""
+def cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> LossOutput:
+    """Logits [..., classes] against labels [...]. To spare a wait for the device, no label may be −100."""
     logits, labels = logits.flatten(0, -2), labels.flatten()
-    loss = nn.functional.cross_entropy(logits.float(), labels, ignore_index=IGNORE_INDEX, reduction="sum")
-    return Sums(loss, (logits.argmax(-1) == labels).sum())
+    loss = nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+    return LossOutput(loss, len(labels), {"accuracy": (logits.argmax(-1) == labels).sum()})
 
 
-def head_loss(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed cross-entropy of `head(hidden)` and its likeliest tokens, with only one chunk of logits at a time."""
-    weight: Any = head.weight
-    rows = max(_LOGITS_PER_CHUNK.get(hidden.device.type, 2**25) // weight.shape[0], 1)
+def next_token_loss(model: nn.Module, batch: PackedBatch) -> LossOutput:
+    """A PLM's cross-entropy on the batch's targets."""
+    return next_token_loss_and_predictions(model, batch)[0]
+
+
+def next_token_loss_and_predictions(model: nn.Module, batch: PackedBatch) -> tuple[LossOutput, torch.Tensor]:
+    states = hidden_states(model, batch).index_select(0, batch.target_positions)  # [targets, channels]
+    loss, predictions = head_cross_entropy(states, unwrap_plm(model).lm_head, batch.target_ids)
+    return LossOutput(loss, batch.num_targets, {"accuracy": (predictions == batch.target_ids).sum()}), predictions
+
+
+def token_logprobs(states: torch.Tensor, head: nn.Linear, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each id's log-probability under `head(states)`, and the likeliest id in its place.
+
+    Only one chunk of logits exists at a time; the backward pass computes each again.
+    """
+
+    def score_chunk(states: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = head(states).float()
+        return -nn.functional.cross_entropy(logits, ids, reduction="none"), logits.argmax(-1)
+
+    rows = _rows_per_chunk(states, head)
+    chunks = zip(states.split(rows), ids.split(rows), strict=True)
+    logprobs, predictions = zip(
+        *(checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in chunks), strict=True
+    )
+    return torch.cat(logprobs), torch.cat(predictions)
+
+
+def head_cross_entropy(states: torch.Tensor, head: nn.Linear, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The negated sum of `token_logprobs`, and its predictions. For a plain head, no logits are computed twice."""
     if type(head) is nn.Linear and head.bias is None:
-        return _HeadLoss.apply(hidden, weight, labels, rows, torch.is_grad_enabled())
+        return _HeadLoss.apply(states, head.weight, ids, _rows_per_chunk(states, head), torch.is_grad_enabled())
+    logprobs, predictions = token_logprobs(states, head, ids)
+    return -logprobs.sum(), predictions
 
-    # A head with an adapter or a bias must be called; its logits are then computed again in the backward pass.
-    def chunk_loss(states: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = head(states)
-        return logits_loss(logits, targets).loss, logits.argmax(-1)
 
-    chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
-    losses, predictions = zip(*(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
-    return torch.stack(losses).sum(), torch.cat(predictions)
+def _rows_per_chunk(states: torch.Tensor, head: nn.Linear) -> int:
+    return max(_LOGITS_PER_CHUNK.get(states.device.type, 2**25) // head.weight.shape[0], 1)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -52,30 +83,31 @@ class _HeadLoss(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        exact = torch.promote_types(dtype, torch.float32)
-        for_hidden, for_weight = (training and needed for needed in ctx.needs_input_grad[:2])
+        sum_dtype = torch.promote_types(dtype, torch.float32)
+        for_hidden = training and ctx.needs_input_grad[0]
+        for_weight = training and ctx.needs_input_grad[1]
         hidden_gradient = torch.empty_like(hidden) if for_hidden else None
-        weight_gradient = torch.zeros_like(weight, dtype=exact) if for_weight else None
-        loss = hidden.new_zeros((), dtype=exact)
+        weight_gradient = torch.zeros_like(weight, dtype=sum_dtype) if for_weight else None
+        loss = hidden.new_zeros((), dtype=sum_dtype)
         predictions = torch.empty_like(labels)
         with torch.autocast(device, enabled=False):
             matrix = weight.to(dtype)
             for start in range(0, len(labels), rows):
                 chunk = slice(start, start + rows)
                 states, targets = hidden[chunk].to(dtype), labels[chunk, None]
-                logits = (states @ matrix.T).to(exact)
+                logits = (states @ matrix.T).to(sum_dtype)
                 highest, predictions[chunk] = logits.max(1)
-                right = logits.gather(1, targets)[:, 0]
-                # In place from here on: one buffer holds logits, then odds, then the gradient.
+                target_logits = logits.gather(1, targets)[:, 0]
+                # In place from here on: one buffer holds logits, then their exponentials, then the gradient.
                 total = logits.sub_(highest[:, None]).exp_().sum(1)
-                loss += (total.log() + highest - right).sum()
+                loss += (total.log() + highest - target_logits).sum()
                 if not (for_hidden or for_weight):
                     continue
-                logits.div_(total[:, None]).scatter_add_(1, targets, torch.full_like(right[:, None], -1))
+                logits.div_(total[:, None]).scatter_add_(1, targets, torch.full_like(target_logits[:, None], -1))
                 gradient = logits.to(dtype)
                 if hidden_gradient is not None:
                     hidden_gradient[chunk] = gradient @ matrix
-                if weight_gradient is not None and dtype == exact:
+                if weight_gradient is not None and dtype == sum_dtype:
                     weight_gradient.addmm_(gradient.T, states)
                 elif weight_gradient is not None:
                     weight_gradient += gradient.T @ states
@@ -85,4 +117,5 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None, None, None
+        hidden, weight = (None if gradient is None else gradient * scale for gradient in ctx.saved_tensors)
+        return hidden, weight, None, None, None

@@ -1,39 +1,13 @@
-"""Using less memory, and measuring it."""
+"""Measuring memory, and saying what to do when it runs out."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import nn
 
 from hf_plm.config import CONVERSATION, TrainConfig
 from hf_plm.errors import UsageError
-
-
-def halve_frozen_matrices(model: nn.Module) -> None:
-    """Hold in bf16 each frozen linear layer that loses nothing by it: autocast would round it so at every step."""
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    for module in model.modules():
-        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight not in embeddings:
-            halved = module.weight.data.bfloat16()
-            if torch.equal(halved.float(), module.weight.data):
-                module.weight.data = halved
-
-
-def recompute_activations(model: Any) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise UsageError(f"A {model.config.model_type} model has no activation checkpointing. Turn it off.")
-    model.activation_checkpointing_enable({"use_reentrant": False})
-    recompute_in_timm_towers(model)
-
-
-def recompute_in_timm_towers(model: nn.Module) -> None:
-    """transformers' switch for activation checkpointing does not reach them."""
-    for module in model.modules():
-        if hasattr(module, "timm_model"):
-            module.get_submodule("timm_model").set_grad_checkpointing(True)  # type: ignore[operator]
 
 
 def peak_memory(device: torch.device) -> int:
@@ -46,7 +20,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def naming_memory_settings(config: TrainConfig) -> Iterator[None]:
+def explain_out_of_memory(config: TrainConfig) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -54,8 +28,10 @@ def naming_memory_settings(config: TrainConfig) -> Iterator[None]:
             raise
         batch = "micro_batch_size" if config.micro_batch_size and not config.max_tokens else "max_tokens"
         advice = [f"lower {batch} and raise gradient_accumulation to match"]
-        advice += ["set activation_checkpointing"] * (not config.activation_checkpointing)
-        advice += ["lower max_length, max_tiles or max_frames", "set lora_rank or fsdp"] * (config.task == CONVERSATION)
+        if not config.activation_checkpointing:
+            advice.append("set activation_checkpointing")
+        if config.task == CONVERSATION:
+            advice += ["lower max_length, max_tiles or max_frames", "set lora_rank or fsdp"]
         raise UsageError(
             f"The run is out of memory: {'; or '.join(advice)}. Try a setting with --data random. ({str(error)[:200]})"
         ) from None

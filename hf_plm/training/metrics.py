@@ -5,19 +5,21 @@ import logging
 from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from accelerate import Accelerator
 
-from hf_plm.data.rejects import reject_line, rejects_in
-from hf_plm.errors import DataError, quoted
-from hf_plm.run_folder import METRICS, REJECTS, latest_values, read_metrics
-from hf_plm.terminal import inert
+from hf_plm.data.rejects import read_rejects, reject_line
+from hf_plm.errors import DataError, escape, quoted
+from hf_plm.run_folder import METRICS_FILE, REJECTS_FILE, latest_values, read_metrics
+from hf_plm.storage import JsonDict
+from hf_plm.training.task import SampleAnswer
 
 logger = logging.getLogger(__name__)
 
+_STEPS_AVERAGED = 20  # for the time that is left
 
-class RunLog:
+
+class MetricsLogger:
     """Only the first rank writes."""
 
     def __init__(
@@ -29,60 +31,63 @@ class RunLog:
         self._steps_timed = 0
         self._tokens = self._seconds = 0.0
         self._rejected: set[str] = set()
-        self.latest: dict[str, Any] = {}
+        self.latest: JsonDict = {}
         if self._folder:
             # Steps after the checkpoint are about to be taken again.
             kept = [record for record in read_metrics(self._folder) if record["step"] < start]
-            partial = self._folder / f".{METRICS}"
+            partial = self._folder / f".{METRICS_FILE}"
             partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
-            partial.replace(self._folder / METRICS)
+            partial.replace(self._folder / METRICS_FILE)
             self.latest = latest_values(kept)
-            if (self._folder / REJECTS).exists():
-                self._rejected = {error.origin for error in rejects_in(self._folder / REJECTS)}
+            if (self._folder / REJECTS_FILE).exists():
+                self._rejected = {error.origin for error in read_rejects(self._folder / REJECTS_FILE)}
 
     def say(self, text: str) -> None:
         if self._accelerator.is_main_process:
-            print(inert(text), flush=True)
+            print(escape(text), flush=True)
 
     def warn(self, text: str) -> None:
         if self._accelerator.is_main_process:
             logger.warning("%s", text)
 
-    def step(self, step: int, metrics: dict[str, float], seconds: float) -> None:
+    def step(self, step: int, metrics: dict[str, float], details: dict[str, float]) -> None:
+        """`metrics` are the loss and whatever else the task measures; `details` are the loop's own figures."""
         # The first step pays for start-up, so it drops out of the averages at the second.
+        seconds = details["seconds"]
         self._steps_timed += 1
-        self._seconds_per_step += (seconds - self._seconds_per_step) / min(max(self._steps_timed - 1, 1), 20)
+        window = min(max(self._steps_timed - 1, 1), _STEPS_AVERAGED)
+        self._seconds_per_step += (seconds - self._seconds_per_step) / window
         if self._steps_timed == 2:
             self._tokens = self._seconds = 0.0
-        self._tokens += metrics["tokens_per_second"] * seconds
+        self._tokens += details["tokens_per_second"] * seconds
         self._seconds += seconds
         left = round(self._seconds_per_step * (self._total_steps - step - 1))
-        self._record(step, {**metrics, "seconds_left": left})
+        self._record(step, {**metrics, **details, "seconds_left": left})
         if step % self._log_every == 0 or step == self._total_steps - 1:
             self.say(
-                f"Step: {step}/{self._total_steps} | global_step: {step} | loss: {metrics['loss']:.4f} | "
-                f"accuracy: {metrics['accuracy']:.4f} | lr: {metrics['learning_rate']:.2e} | "
-                f"tokens/s: {metrics['tokens_per_second']:.0f} | left: {timedelta(seconds=left)}"
+                f"Step: {step}/{self._total_steps} | global_step: {step} | {_format(metrics)} | "
+                f"lr: {details['learning_rate']:.2e} | tokens/s: {details['tokens_per_second']:.0f} | "
+                f"left: {timedelta(seconds=left)}"
             )
 
-    def evaluation(self, step: int, metrics: dict[str, float], answers: list[dict[str, str]]) -> None:
-        self._record(step, {f"eval_{name}": value for name, value in metrics.items()}, answers=answers)
-        loss, accuracy = metrics["loss"], metrics["accuracy"]
-        self.say(f"Evaluation after step {step} | eval_loss: {loss:.4f} | eval_accuracy: {accuracy:.4f}")
+    def evaluation(self, step: int, metrics: dict[str, float], answers: list[SampleAnswer]) -> None:
+        metrics = {f"eval_{name}": value for name, value in metrics.items()}
+        self._record(step, metrics, answers=[answer._asdict() for answer in answers])
+        self.say(f"Evaluation after step {step} | {_format(metrics)}")
         # Indented by four, TensorBoard shows the text as it is, not as Markdown.
         text = "\n".join(
-            f"    {one['origin']}: {quoted(one['prediction'])}, expected {quoted(one['expected'])}" for one in answers
+            f"    {one.origin}: {quoted(one.prediction)}, expected {quoted(one.expected)}" for one in answers
         )
         if text:
             self.say(text)
             if self._folder:
                 self._accelerator.log({"answers": text}, step=step)
 
-    def _record(self, step: int, metrics: dict[str, float], **untracked: Any) -> None:
+    def _record(self, step: int, metrics: dict[str, float], **untracked: object) -> None:
         record = {"step": step, **metrics, **untracked}
         self.latest |= record
         if self._folder:
-            with (self._folder / METRICS).open("a", encoding="utf-8") as stream:
+            with (self._folder / METRICS_FILE).open("a", encoding="utf-8") as stream:
                 stream.write(json.dumps(record) + "\n")
             self._accelerator.log(metrics, step=step)
 
@@ -98,9 +103,13 @@ class RunLog:
                 self._rejected.add(error.origin)
                 logger.warning("Skipped %s", error)
                 if self._folder:
-                    with (self._folder / REJECTS).open("a", encoding="utf-8") as stream:
+                    with (self._folder / REJECTS_FILE).open("a", encoding="utf-8") as stream:
                         stream.write(reject_line(error, "training"))
 
     @property
     def rows_skipped(self) -> int:
         return len(self._rejected)
+
+
+def _format(metrics: dict[str, float]) -> str:
+    return " | ".join(f"{name}: {value:.4f}" for name, value in metrics.items())

@@ -1,124 +1,147 @@
 """One optimizer step, and one evaluation, with all ranks agreeing on every count and every error."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import nn
+from torch.distributed.tensor import DTensor
 from tqdm.auto import tqdm
 
-from hf_plm.batching.batch import Microbatch
-from hf_plm.batching.loader import Feed, Placement
+from hf_plm.batching.batch import Batch
+from hf_plm.batching.loader import B, ParallelLayout, StepLoader
 from hf_plm.errors import DataError, UsageError
+from hf_plm.training.distributed import all_reduce_sum
+from hf_plm.training.loss import LossOutput
+
+T = TypeVar("T")
+
+OnSkipped: TypeAlias = Callable[[list[DataError]], None] | None
+"""Takes the rows that could not be loaded. With None, the first of them is raised."""
+
+_ROWS_NAMED = 20
+_DROPOUT_STREAM = 1  # keeps the model's seeds apart from the collator's
 
 
-def summed(accelerator: Accelerator, *values: Any) -> list[float]:
-    """Each value, added up over all ranks."""
-    if accelerator.num_processes == 1:
-        return [float(value) for value in values]
-    tensors = [torch.as_tensor(value, dtype=torch.float64, device=accelerator.device) for value in values]
-    return accelerator.reduce(torch.stack(tensors), "sum").tolist()
+class _Totals:
+    """The sums in some `LossOutput`s. They stay on the device until they are needed, so that nothing waits for it."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, torch.Tensor] = {}
+
+    def add(self, output: LossOutput) -> None:
+        for name, value in {"loss": output.loss_sum, **output.metrics}.items():
+            dtype = torch.float32 if value.device.type == "mps" else torch.float64
+            self._sums[name] = value.detach().to(dtype) + self._sums.get(name, 0)
+
+    def means(self, accelerator: Accelerator, count: float) -> dict[str, float]:
+        """Over all ranks, whose targets `count` counts."""
+        sums = all_reduce_sum(accelerator, *self._sums.values())
+        return {name: value / count for name, value in zip(self._sums, sums, strict=True)}
 
 
-def with_progress(accelerator: Accelerator, items: Iterable[Any], title: str, total: int) -> Iterable[Any]:
-    """The items, with a bar on the first rank's terminal."""
-    return tqdm(items, title, total, leave=False, delay=1, disable=None if accelerator.is_main_process else True)
-
-
-def settle_bad_rows(microbatches: Iterable[Microbatch], skipped: Callable[[list[DataError]], None] | None) -> None:
-    """On every rank alike, report the rows that some rank could not load or, with no way to skip, raise the first."""
-    everyone = gather_object([(batch.fatal, batch.errors) for batch in microbatches])
-    errors = [error for _, errors in everyone for error in errors]
-    if fatal := next((fatal for fatal, _ in everyone if fatal), None):
-        raise fatal
-    if skipped is None:
-        raise errors[0]
-    skipped(errors)
-
-
-def take_step(
+def train_step(
     accelerator: Accelerator,
-    objective: nn.Module,
-    optimizer: Any,
-    microbatches: list[Microbatch],
-    num_targets: float,
-    place: Placement,
+    model_with_loss: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Sequence[Batch],
+    *,
+    layout: ParallelLayout,
     step: int,
+    num_targets: int,
     max_grad_norm: float,
-) -> dict[str, float]:
-    """Update the weights by the mean loss over `num_targets`, the count in all microbatches of all ranks."""
-    losses, correct = [], []
-    for slot, batch in zip(place.own_slots, microbatches, strict=True):
-        if not batch.num_targets and place.ranks == 1:
-            continue
-        torch.manual_seed(place.seed_for(step, slot, 1))
-        # Holding gradients back under FSDP would keep them unsharded.
-        holds_back = slot != place.own_slots[-1] and not accelerator.is_fsdp2
-        with accelerator.no_sync(objective) if holds_back else nullcontext():
-            moved = batch.to(accelerator.device)
-            with accelerator.autocast():
-                sums = objective(moved.inputs, moved.targets)
-            accelerator.backward(sums.loss * (place.ranks / num_targets))  # Ranks' gradients are averaged.
-        losses.append((sums.loss.detach(), batch.origins))
-        correct.append(sums.correct)
+) -> tuple[dict[str, float], float]:
+    """Update the weights by the mean loss over `num_targets`, the count in all microbatches of all ranks.
 
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for parameter in parameters:
-        # AdamW passes over a missing gradient but not a zero one, and a text-only step gives either, by rank count.
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    norm = accelerator.clip_grad_norm_(objective.parameters(), max_grad_norm or math.inf)
-    loss, right = summed(accelerator, sum(loss for loss, _ in losses), sum(correct))
-    grad_norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+    Returns the mean loss and metrics, and the gradient's norm.
+    """
+    totals, losses = _Totals(), []
+    for slot, batch in zip(layout.own_slots, batches, strict=True):
+        if not batch.num_targets and layout.world_size == 1:  # With other ranks, it must run to keep them in step.
+            continue
+        torch.manual_seed(layout.seed_for(step, slot, _DROPOUT_STREAM))
+        # Gradients are averaged over ranks after the last microbatch. Under FSDP, waiting would keep them unsharded.
+        syncs = slot == layout.own_slots[-1] or accelerator.is_fsdp2
+        with nullcontext() if syncs else accelerator.no_sync(model_with_loss):
+            with accelerator.autocast():
+                output: LossOutput = model_with_loss(batch.to(accelerator.device))
+            accelerator.backward(output.loss_sum * (layout.world_size / num_targets))
+        totals.add(output)
+        losses.append((output.loss_sum.detach(), batch.origins))
+
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            # AdamW passes over a missing gradient but not a zero one. A text-only step leaves the tower with the first
+            # on one rank and the second on several, and the two must train alike.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+    norm = accelerator.clip_grad_norm_(model_with_loss.parameters(), max_grad_norm or math.inf)
+    grad_norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+    metrics = totals.means(accelerator, num_targets)
     # With loss scaling, overflowing gradients are expected: the step is passed over and the scale falls.
-    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or accelerator.scaler):
-        suspects = [origins for own, origins in losses if math.isfinite(loss) or not own.isfinite()]
-        rows = [row for origins in gather_object(suspects) for row in origins]
-        raise UsageError(
-            f"At step {step} the loss is {loss / num_targets} and the gradient norm {grad_norm}, on these rows: "
-            f"{'; '.join(rows[:20])}{f' and {len(rows) - 20} more' * (len(rows) > 20)}. The weights were not updated. "
-            "Look at the rows, lower learning_rate, or use a wider precision."
-        )
+    if not math.isfinite(metrics["loss"]) or not (math.isfinite(grad_norm) or accelerator.scaler):
+        raise _not_finite(step, metrics["loss"], grad_norm, losses)
     optimizer.step()
     optimizer.zero_grad()
-    return {
-        "loss": loss / num_targets,
-        "accuracy": right / num_targets,
-        **({"grad_norm": grad_norm} if math.isfinite(grad_norm) else {}),
-    }
+    return metrics, grad_norm
 
 
-def evaluate(
-    accelerator: Accelerator, objective: nn.Module, feed: Feed, skipped: Callable[[list[DataError]], None] | None
-) -> dict[str, float]:
-    """The mean loss and accuracy per target, with each row counted once."""
-    totals = torch.zeros(
-        2, dtype=torch.float32 if accelerator.device.type == "mps" else torch.float64, device=accelerator.device
+def _not_finite(
+    step: int, loss: float, grad_norm: float, losses: list[tuple[torch.Tensor, tuple[str, ...]]]
+) -> UsageError:
+    # If only the gradient is at fault, any microbatch may be the cause.
+    suspects = [origins for own, origins in losses if math.isfinite(loss) or not own.isfinite()]
+    rows = [row for origins in gather_object(suspects) for row in origins]
+    named = "; ".join(rows[:_ROWS_NAMED])
+    if len(rows) > _ROWS_NAMED:
+        named += f" and {len(rows) - _ROWS_NAMED} more"
+    return UsageError(
+        f"At step {step} the loss is {loss} and the gradient norm {grad_norm}, on these rows: {named}. "
+        "The weights were not updated. Look at the rows, lower learning_rate, or use a wider precision."
     )
-    num_targets, troubled = 0, []
-    was_training = objective.training
-    objective.eval()
-    with torch.no_grad(), closing(feed.steps()) as steps:
-        for (batch,) in with_progress(accelerator, steps, "Evaluating", feed.total_steps):
-            moved = batch.to(accelerator.device)
+
+
+def evaluate_loss(
+    accelerator: Accelerator, model_with_loss: nn.Module, loader: StepLoader[B], on_skipped: OnSkipped
+) -> dict[str, float]:
+    """The mean loss and metrics per target, with each row counted once."""
+    totals, num_targets = _Totals(), 0
+    errors: list[DataError] = []
+    was_training = model_with_loss.training
+    model_with_loss.eval()
+    with torch.no_grad(), closing(loader.steps()) as steps:
+        for (batch,) in with_progress(accelerator, steps, "Evaluating", loader.total_steps):
             with accelerator.autocast():
-                sums = objective(moved.inputs, moved.targets)
-            totals += torch.stack([value.to(totals.dtype) for value in sums])
+                totals.add(model_with_loss(batch.to(accelerator.device)))
             num_targets += batch.num_targets
-            if batch.errors:
-                troubled.append(batch._replace(inputs={}, targets={}))
-    objective.train(was_training)
-    loss, correct, count, trouble = summed(accelerator, *totals, num_targets, len(troubled))
-    if trouble:
-        settle_bad_rows(troubled, skipped)
+            errors += batch.errors
+    model_with_loss.train(was_training)
+    count, num_errors = all_reduce_sum(accelerator, num_targets, len(errors))
+    if num_errors:
+        handle_bad_rows(errors, on_skipped)
     if not count:
         raise DataError("none of the held-out rows could be loaded", "Run hf-plm check on them.")
-    if not math.isfinite(loss):
+    metrics = totals.means(accelerator, count)
+    if not math.isfinite(metrics["loss"]):
         raise UsageError(
-            f"The held-out loss is {loss}: the weights have diverged. Lower learning_rate, or use a wider precision."
+            f"The held-out loss is {metrics['loss']}: the weights have diverged. "
+            "Lower learning_rate, or use a wider precision."
         )
-    return {"loss": loss / count, "accuracy": correct / count}
+    return metrics
+
+
+def handle_bad_rows(own_errors: list[DataError], on_skipped: OnSkipped) -> None:
+    """Skip or raise, on every rank alike, the rows that any rank could not load. All ranks must call this."""
+    errors = gather_object(own_errors)
+    if on_skipped is None:
+        raise errors[0]
+    on_skipped(errors)
+
+
+def with_progress(accelerator: Accelerator, items: Iterable[T], title: str, total: int) -> Iterable[T]:
+    """The items, with a bar on the first rank's terminal."""
+    return tqdm(items, title, total, leave=False, delay=1, disable=None if accelerator.is_main_process else True)

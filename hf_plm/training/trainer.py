@@ -1,45 +1,77 @@
-"""`PLMTrainer`: transformers' `Trainer`, with token budgets, packing and the lean loss."""
+"""`PLMTrainer`: transformers' `Trainer`, with token budgets, packing and a loss that keeps no logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, TypedDict, cast
 
 import torch
 from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import EvalPrediction, Trainer
-from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
+from transformers import EvalPrediction, Trainer, TrainerControl
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, denumpify_detensorize
 
+from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.collate import PLMCollator
-from hf_plm.batching.samplers import TokenBudgetSampler, example_columns
+from hf_plm.batching.samplers import BatchBudget, TokenBudgetSampler
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import UsageError
-from hf_plm.models.attention import packed_attention_in
-from hf_plm.models.pairing import check_pair, set_stops
+from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.forward import unwrap_plm
+from hf_plm.models.pairing import check_pair, set_stop_tokens
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import Example
-from hf_plm.training.memory import recompute_in_timm_towers
-from hf_plm.training.model_setup import (
-    freeze_unused,
-    labelled_loss,
-    needs_tiles_always,
-    plain_model,
-    with_normalized_pixels,
-)
+from hf_plm.processor.example import Row
+from hf_plm.training.loss import LossOutput, next_token_loss_and_predictions
+from hf_plm.training.model_setup import checkpoint_timm_towers, freeze_parts, needs_tiles_always
+
+
+class _Inputs(TypedDict, total=False):
+    """`Trainer` wants a dictionary, and counts tokens by the usual keys."""
+
+    batch: PackedBatch
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    labels: torch.Tensor
 
 
 class PLMTrainer(Trainer):
-    """A `Trainer` for the examples of `prepare_dataset`, which makes its own sampler and collator.
+    """A `Trainer` for the examples of `prepare_dataset`, with its own sampler, collator and loss.
 
-    `processing_class` is a `PLMProcessor`. A batch holds up to `max_tokens`, by default the processor's `max_length`,
-    and `per_device_train_batch_size` is not used. Evaluation reports the loss and accuracy per labelled token;
-    `compute_metrics` gets predicted and true token ids, one row for each example, padded with −100.
+    `per_device_train_batch_size` is not used. Evaluation reports the loss and accuracy per labelled token, and
+    `compute_metrics` gets predicted and true token ids: one row for each example, padded with −100.
+
+    Args:
+        *args: The arguments of `Trainer`.
+        max_tokens (`int`, *optional*): A microbatch's token budget; by default, the processor's `max_length`.
+        packing (`bool`, *optional*, defaults to `True`): Join a microbatch's rows without padding.
+        max_batch_tiles (`int`, *optional*): The most tiles and frames in a microbatch.
+        share_prefix (`bool`, *optional*, defaults to `False`): Compute a picture once for all rows that ask about it.
+        max_group_size (`int`, *optional*): The most rows that share one prefix.
+        **kwargs: The arguments of `Trainer`. `processing_class` must be the `PLMProcessor` that made the examples.
+
+    Example:
+
+    ```python
+    >>> from transformers import TrainingArguments
+
+    >>> name = "facebook/Perception-LM-1B"
+    >>> processor = PLMProcessor.from_pretrained(name)
+    >>> trainer = PLMTrainer(
+    ...     model=load_model(name),
+    ...     args=TrainingArguments("runs/trainer"),
+    ...     processing_class=processor,
+    ...     train_dataset=prepare_dataset("train.jsonl", processor),
+    ... )
+    ```
     """
 
     loss_is_scaled_for_ga = True
-    control: Any
+    control: TrainerControl
 
     def __init__(
         self,
@@ -73,54 +105,53 @@ class PLMTrainer(Trainer):
                 f"PLMTrainer makes its own batches and keeps no logits, so it cannot use {given[0]}. Leave it out, "
                 "or use Trainer with PLMCollator."
             )
-        check_pair(plain_model(self.model), processor)
-        set_stops(plain_model(self.model), processor)
-        freeze_unused(self.model)
+        check_pair(unwrap_plm(self.model), processor)
+        set_stop_tokens(unwrap_plm(self.model), processor)
+        freeze_parts(self.model, [])
         if self.args.activation_checkpointing:
-            recompute_in_timm_towers(self.model)
+            checkpoint_timm_towers(self.model)
         self.data_collator = PLMCollator(processor, packing)
-        self._share_prefix = share_prefix
-        self._budget: dict[str, Any] = {
-            "max_tokens": max_tokens or processor.max_length,
-            "packing": packing,
-            "max_batch_tiles": max_batch_tiles,
-            "max_group_size": max_group_size,
-        }
+        self._budget = BatchBudget(
+            max_tokens=max_tokens or processor.max_length,
+            packing=packing,
+            max_batch_tiles=max_batch_tiles,
+            share_prefix=share_prefix,
+            max_group_size=max_group_size,
+        )
 
     def _attention(self) -> AbstractContextManager[None]:
-        return packed_attention_in(plain_model(self.model)) if self.data_collator.packing else nullcontext()
+        return use_packed_attention(unwrap_plm(self.model)) if self._budget.packing else nullcontext()
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: object, **kwargs: object) -> TrainOutput:
         with self._attention():
             return super().train(*args, **kwargs)
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
+    def get_train_dataloader(self) -> "_Loader":
         args = self.args
-        loader = self._loader(self.train_dataset)
-        sampler = loader.batch_sampler
-        steps = math.ceil(len(sampler) / args.gradient_accumulation_steps)
-        sampler.equalize(math.ceil(args.max_steps / steps if args.max_steps > 0 else args.num_train_epochs))
+        loader = self._make_loader(self.train_dataset)
+        steps = math.ceil(len(loader) / args.gradient_accumulation_steps)
+        loader.batch_sampler.equalize(
+            math.ceil(args.max_steps / steps if args.max_steps > 0 else args.num_train_epochs)
+        )
         return loader
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+    def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> "_Loader":
         if isinstance(eval_dataset, str):
-            return self._loader(self.eval_dataset[eval_dataset])
-        return self._loader(self.eval_dataset if eval_dataset is None else eval_dataset)
+            return self._make_loader(self.eval_dataset[eval_dataset])
+        return self._make_loader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        return self._loader(test_dataset)
+    def get_test_dataloader(self, test_dataset: Dataset) -> "_Loader":
+        return self._make_loader(test_dataset)
 
-    def _loader(self, examples: Any) -> Any:
+    def _make_loader(self, examples: Dataset) -> "_Loader":
         # Not passed through accelerate, which would deal the batches among ranks a second time.
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
-        place = {"num_replicas": args.world_size, "rank": args.process_index, "seed": seed}
-        sampler = TokenBudgetSampler(**example_columns(examples, self._share_prefix), **self._budget, **place)
         always_tiles = self.is_fsdp_enabled or needs_tiles_always(self.model, args.world_size)
         return _Loader(
             examples,
-            batch_sampler=sampler,
-            collate_fn=partial(_collate, self.data_collator, self._share_prefix, always_tiles),
+            batch_sampler=self._budget.sampler(examples, args.world_size, seed, args.process_index),
+            collate_fn=partial(_collate, self.data_collator, self._budget.share_prefix, always_tiles),
             num_workers=args.dataloader_num_workers,
             pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
             prefetch_factor=args.dataloader_prefetch_factor,
@@ -129,91 +160,93 @@ class PLMTrainer(Trainer):
             generator=torch.Generator(),  # so that starting an epoch leaves the global random state alone
         )
 
-    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> torch.Tensor:
-        count = torch.tensor(sum(len(batch["labels"]) for batch in batch_samples), device=device)
-        return self.accelerator.reduce(count, "sum")
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[_Inputs], num_batches: int, device: torch.device
+    ) -> tuple[list[_Inputs], torch.Tensor]:
+        """A step's microbatches, and their targets on all ranks."""
+        batches = list(islice(epoch_iterator, num_batches))
+        count = torch.tensor(sum(inputs["batch"].num_targets for inputs in batches), device=device)
+        return batches, self.accelerator.reduce(count, "sum")
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        loss, predictions = self._summed_loss(model, inputs)
+        self,
+        model: nn.Module,
+        inputs: _Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: torch.Tensor | None = None,
+    ) -> torch.Tensor | tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        output, predictions = self._forward(model, inputs)
         if num_items_in_batch is None:
-            loss = loss / max(len(predictions), 1)
+            loss = output.loss_sum / max(output.count, 1)
         else:  # Gradients are averaged over ranks.
-            loss = loss * self.args.world_size / num_items_in_batch.clamp(min=1)
+            loss = output.loss_sum * self.args.world_size / num_items_in_batch.clamp(min=1)
         return (loss, {"predictions": predictions}) if return_outputs else loss
 
-    def _summed_loss(self, model: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs = {name: value for name, value in batch.items() if name not in ("positions", "labels", "rows")}
-        plm = plain_model(self.model)
-        states: list[torch.Tensor] = []
-        # The call has to pass through the distributed wrapper, and the model returns only logits; so it is asked for
-        # none of them, and the states are picked up on the way.
-        with plm.get_decoder().register_forward_hook(lambda _, __, output: states.append(output[0])):
-            model(**with_normalized_pixels(inputs, self.processing_class), logits_to_keep=batch["positions"][:0])
+    def _forward(self, model: nn.Module, inputs: _Inputs) -> tuple[LossOutput, torch.Tensor]:
         with self.accelerator.autocast():
-            return labelled_loss(plm, states[0], batch)
+            return next_token_loss_and_predictions(model, inputs["batch"].to(self.args.device))
 
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, inputs: _Inputs, *args: object, **kwargs: object
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The summed loss, and the predicted and true ids of the batch's targets."""
         with torch.no_grad():
-            return *self._summed_loss(model, self._prepare_inputs(inputs)), inputs["labels"]
+            output, predictions = self._forward(model, inputs)
+        return output.loss_sum, predictions, inputs["labels"]
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: "_Loader",
         description: str,
         prediction_loss_only: bool | None = None,
-        ignore_keys: Any = None,
+        ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         # The base class averages batch means and trims by batch size, which is wrong when batches differ in size.
-        model = (
-            self.model_wrapped
-            if self.accelerator._models
-            else self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        )
+        model = self.model_wrapped
+        if not self.accelerator._models:  # As in the base class: there is no public way to ask if it is prepared.
+            model = self.accelerator.prepare_model(self.model, evaluation_mode=True)
         model.eval()
         self.callback_handler.eval_dataloader = dataloader
-        keeps_rows = description == "Prediction" or (
-            self.compute_metrics and not (prediction_loss_only or self.args.prediction_loss_only)
-        )
+        loss_only = prediction_loss_only or self.args.prediction_loss_only
+        keeps_rows = description == "Prediction" or (self.compute_metrics and not loss_only)
         totals = torch.zeros(3, device=self.args.device)  # loss, correct, targets
-        rows: list[tuple[int, torch.Tensor, torch.Tensor]] = []
+        rows: list[tuple[int, torch.Tensor, torch.Tensor]] = []  # each example's index, predictions and labels
         with self._attention():
-            for indices, batch in zip(dataloader.batch_sampler, dataloader, strict=True):
-                loss, predictions, labels = self.prediction_step(model, batch)
+            for indices, inputs in zip(dataloader.batch_sampler, dataloader, strict=True):
+                loss, predictions, labels = self.prediction_step(model, inputs)
                 predictions = predictions.cpu()
                 totals += torch.tensor([loss.item(), (predictions == labels).sum(), len(labels)], device=totals.device)
-                if keeps_rows:
-                    masks = ((index, batch["rows"] == place) for place, index in enumerate(indices))
-                    rows += [(index, predictions[mask], labels[mask]) for index, mask in masks]
+                for row, index in enumerate(indices if keeps_rows else ()):
+                    own = inputs["batch"].target_rows == row
+                    rows.append((index, predictions[own], labels[own]))
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        loss, correct, count = self.accelerator.reduce(totals, "sum").tolist()
-        metrics = {"loss": loss / count, "accuracy": correct / count}
+        loss_sum, correct, count = self.accelerator.reduce(totals, "sum").tolist()
+        metrics = {"loss": loss_sum / count, "accuracy": correct / count}
         predicted = true = None
         if keeps_rows:
-            _, *columns = zip(*sorted(gather_object(rows), key=lambda row: row[0]), strict=True)
-            predicted, true = (
-                torch.nn.utils.rnn.pad_sequence(list(column), True, IGNORE_INDEX).numpy() for column in columns
-            )
+            rows = sorted(gather_object(rows), key=lambda row: row[0])
+            predicted = pad_sequence([predictions for _, predictions, _ in rows], True, IGNORE_INDEX).numpy()
+            true = pad_sequence([labels for _, _, labels in rows], True, IGNORE_INDEX).numpy()
             if self.compute_metrics:
                 metrics |= denumpify_detensorize(self.compute_metrics(EvalPrediction(predicted, true)))
-        named = {
-            f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}": value
-            for name, value in metrics.items()
-        }
-        return EvalLoopOutput(predicted, true, named, len(dataloader.dataset))
+        prefix = f"{metric_key_prefix}_"
+        metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
+        return EvalLoopOutput(predicted, true, metrics, len(cast(Sized, dataloader.dataset)))
 
 
-class _Loader(DataLoader[Any]):
+class _Loader(DataLoader[Row]):
+    batch_sampler: TokenBudgetSampler
+
     def set_epoch(self, epoch: int) -> None:
-        self.batch_sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        self.batch_sampler.set_epoch(epoch)
 
 
-def _collate(
-    collator: PLMCollator, share_prefix: bool, always_tiles: bool, examples: Sequence[Example]
-) -> dict[str, Any]:
-    microbatch = collator.microbatch(examples, share_prefix, always_tiles)
-    if microbatch.errors:
-        raise microbatch.errors[0]
-    return microbatch.inputs | microbatch.targets
+def _collate(collator: PLMCollator, share_prefix: bool, always_tiles: bool, rows: Sequence[Row]) -> _Inputs:
+    batch = collator.pack(rows, share_prefix, always_tiles)
+    if batch.errors:
+        raise batch.errors[0]
+    inputs = _Inputs(batch=batch, input_ids=batch.input_ids, labels=batch.target_ids)
+    if batch.attention_mask is not None:
+        inputs["attention_mask"] = batch.attention_mask
+    return inputs

@@ -3,44 +3,51 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
 from PIL import Image
+from torch import nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForImageClassification, ViTImageProcessor
+from transformers import (
+    AutoConfig,
+    AutoModelForImageClassification,
+    BaseImageProcessor,
+    PreTrainedModel,
+    ViTImageProcessor,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from hf_plm.batching.samplers import TokenBudgetSampler
-from hf_plm.config import TrainConfig
-from hf_plm.data.digest import columns_digest
+from hf_plm.config import TrainConfig, required
+from hf_plm.data.columns import columns_fingerprint
 from hf_plm.errors import UsageError
 from hf_plm.hub import model_type_of
-from hf_plm.media.images import normalized
-from hf_plm.models.digest import weights_digest
-from hf_plm.models.strict import load_whole
+from hf_plm.media.images import normalize
 from hf_plm.models.towers import resize_positions, tower_pixels
-from hf_plm.tasks.base import RunContext
-from hf_plm.tasks.classification.collate import PictureCollator
-from hf_plm.tasks.classification.data import HELD_OUT_SPLITS, LabelledImages, labelled_images, open_splits
-from hf_plm.tasks.trial import random_pictures
+from hf_plm.models.weights import load_strictly, weights_fingerprint
+from hf_plm.processor.example import Row
+from hf_plm.tasks.base import TaskContext, noise_picture
+from hf_plm.tasks.classification.collate import PictureBatch, PictureCollator
+from hf_plm.tasks.classification.data import read_pictures
 from hf_plm.training.checkpoint import StateKey
-from hf_plm.training.loss import Sums
-from hf_plm.training.task import Job
+from hf_plm.training.loss import LossOutput
+from hf_plm.training.task import Task
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCH = 32
-_PICTURES_IN_DIGEST = 256  # All of ImageNet would take an hour.
+_PICTURES_IN_FINGERPRINT = 256  # All of ImageNet would take an hour.
 
 
-def build(run: RunContext, model: Any, image_processor: Any) -> Job:
-    config = run.config
-    training, given = (None, None) if config.is_trial else _read(run)
+def build(
+    context: TaskContext, model: PreTrainedModel | None, image_processor: BaseImageProcessor | None
+) -> Task[PictureBatch]:
+    config = context.config
+    training, held_out = (None, None) if config.is_dry_run else read_pictures(config)
     if model is None:
-        model = _open(config, training and training.classes)
+        model = _load_model(config, training.classes if training else None)
     if training and len(training.classes) != model.config.num_labels:
         raise UsageError(
             f"The model has {model.config.num_labels} classes and the data {len(training.classes)}. "
@@ -52,42 +59,72 @@ def build(run: RunContext, model: Any, image_processor: Any) -> Job:
         raise UsageError(f"image_size is {size}. It must be a multiple of the model's patch size, {patch}.")
     resize_positions(model, size)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(parameter.requires_grad and "mask_token" not in name)  # It never gets a gradient.
-    loss = partial(_loss, image_processor.image_mean, image_processor.image_std, config.label_smoothing)
+        if "mask_token" in name:  # It never gets a gradient.
+            parameter.requires_grad_(False)
     batch_size = config.micro_batch_size or _DEFAULT_BATCH
     name = training.name if training else "random data"
     collate = PictureCollator(name, size, (size // patch) ** 2, config.flip, config.min_crop_share, config.mixup)
+
+    def make_sampler(rows: Dataset, num_slots: int, seed: int) -> TokenBudgetSampler:
+        return TokenBudgetSampler(np.ones(len(rows)), None, num_replicas=num_slots, seed=seed, max_rows=batch_size)
+
     if training is None:
-        feed = run.trial_feed(random_pictures(batch_size, model.config.num_labels), collate)
-        return Job(model, image_processor, loss, feed, None, weights_digest(model))
-
-    def planner(rows: Dataset, slots: int, seed: int) -> TokenBudgetSampler:
-        return TokenBudgetSampler(np.ones(len(rows)), None, num_replicas=slots, seed=seed, max_rows=batch_size)
-
-    rows, held_out = run.hold_out(training.rows, given and given.relabelled(training.classes).rows)
-    if run.is_first_rank:
-        logger.info("%s: %d classes", name, len(training.classes))
-    plain = replace(collate, name=(given or training).name, flip=False, min_crop_share=1, mixup=0)
-    return Job(
-        model,
-        image_processor,
-        loss,
-        run.training_feed(rows, planner(rows, run.place.slots, config.seed).steps, collate),
-        run.held_out_feed(held_out, plain, planner),
-        weights_digest(model),
-        {
-            StateKey.CLASSES: training.classes,
-            StateKey.FIRST_PICTURES: columns_digest(rows.take(min(len(rows), _PICTURES_IN_DIGEST)), "image"),
-            StateKey.DATA: columns_digest(rows, "label", "row"),
-            StateKey.EVAL_DATA: columns_digest(held_out, "label", "row"),
-        },
+        train_loader = context.dry_run_loader(_random_rows(batch_size, model.config.num_labels), collate)
+        eval_loader, fingerprints = None, {}
+    else:
+        rows, eval_rows = context.hold_out(training.rows, held_out.rows if held_out else None)
+        if context.is_main_process:
+            logger.info("%s: %d classes", name, len(training.classes))
+        unaugmented = replace(collate, name=(held_out or training).name, flip=False, min_crop_share=1, mixup=0)
+        train_loader = context.train_loader(rows, collate, make_sampler)
+        eval_loader = context.eval_loader(eval_rows, unaugmented, make_sampler)
+        fingerprints = _fingerprints(training.classes, rows, eval_rows)
+    return Task(
+        model=model,
+        processor=image_processor,
+        loss=partial(mixup_loss, image_processor.image_mean, image_processor.image_std, config.label_smoothing),
+        train_loader=train_loader,
+        eval_loader=eval_loader,
+        pipeline_tag="image-classification",
+        model_fingerprint=weights_fingerprint(model),
+        data_fingerprints=fingerprints,
     )
 
 
-def _image_processor(config: TrainConfig, model: Any, given: Any) -> ViTImageProcessor:
+def mixup_loss(
+    mean: list[float], std: list[float], smoothing: float, model: nn.Module, batch: PictureBatch
+) -> LossOutput:
+    pixels, labels, share = normalize(batch.pixels, mean, std), batch.labels, batch.own_share
+    blended = pixels if share == 1 else pixels.roll(1, 0).lerp(pixels, share)
+    logits = model(pixel_values=blended).logits[: len(labels)].float()
+    loss_for = partial(cross_entropy, logits, reduction="sum", label_smoothing=smoothing if model.training else 0)
+    loss = share * loss_for(labels) + (1 - share) * loss_for(labels.roll(1))
+    return LossOutput(loss, len(labels), {"accuracy": (logits.argmax(1) == labels).sum()})
+
+
+def _fingerprints(classes: list[str], rows: Dataset, eval_rows: Dataset | None) -> dict[str, object]:
+    return {
+        StateKey.CLASSES: classes,
+        StateKey.FIRST_PICTURES: columns_fingerprint(rows.take(min(len(rows), _PICTURES_IN_FINGERPRINT)), "image"),
+        StateKey.DATA: columns_fingerprint(rows, "label", "row"),
+        StateKey.EVAL_DATA: columns_fingerprint(eval_rows, "label", "row"),
+    }
+
+
+def _random_rows(count: int, num_classes: int) -> list[Row]:
+    random = np.random.default_rng(0)
+    return [
+        {"image": noise_picture(random), "label": int(random.integers(num_classes)), "row": row + 1}
+        for row in range(count)
+    ]
+
+
+def _image_processor(
+    config: TrainConfig, model: PreTrainedModel, given: BaseImageProcessor | None
+) -> ViTImageProcessor:
     """One that resizes whole pictures as evaluation here does, with the size and statistics that the model knows."""
     if given is None:
-        pixels = tower_pixels(config.required("model"), model.config)
+        pixels = tower_pixels(required(config.model, "model"), model.config)
     else:
         pixels = {"image_mean": given.image_mean, "image_std": given.image_std}
         pixels["tile_size"] = getattr(model.config, "image_size", None)
@@ -96,49 +133,18 @@ def _image_processor(config: TrainConfig, model: Any, given: Any) -> ViTImagePro
     return ViTImageProcessor(size={"height": size, "width": size}, resample=Image.Resampling.BICUBIC, **statistics)
 
 
-def _read(run: RunContext) -> tuple[LabelledImages, LabelledImages | None]:
-    """The training pictures, and those held out: `eval_data`, or else the data's own validation or test split."""
-    config = run.config
-
-    def opened(setting_name: str) -> tuple[Any, str]:
-        source = run.only_source(setting_name)
-        return open_splits(source), source if isinstance(source, str) else "the dataset"
-
-    splits, name = opened("data")
-    training = labelled_images(splits, config.split, config.columns, name)
-    if config.eval_data is not None:
-        splits, name = opened("eval_data")
-    names = set(splits) if isinstance(splits, dict) else set()
-    if config.eval_data is None:  # A dataset's only split is trained on, whatever its name.
-        names = names - {config.split} if len(names) > 1 else set()
-    usual = next((one for one in HELD_OUT_SPLITS if one in names), None)
-    if config.eval_share or (config.eval_data is None and not (config.eval_split or usual)):
-        return training, None
-    if config.eval_data is None and not isinstance(splits, dict):
-        raise UsageError(f"eval_split is {config.eval_split}, but {name} has no splits. Use eval_share or eval_data.")
-    return training, labelled_images(splits, config.eval_split or usual, config.columns, name)
-
-
-def _open(config: TrainConfig, classes: list[str] | None) -> Any:
-    source = config.required("model")
+def _load_model(config: TrainConfig, classes: list[str] | None) -> PreTrainedModel:
+    source = required(config.model, "model")
     model_type = model_type_of(source) or "timm_wrapper"  # timm's configs name none.
     if model_type not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         raise UsageError(f"{source} is a {model_type} model. The task classification needs one like ViT or DINOv2.")
-    shape = AutoConfig.from_pretrained(source)
+    model_config = AutoConfig.from_pretrained(source)
     if classes:
-        shape.id2label = dict(enumerate(classes))
-        shape.label2id = {name: index for index, name in enumerate(classes)}
+        model_config.id2label = dict(enumerate(classes))
+        model_config.label2id = {name: index for index, name in enumerate(classes)}
     if config.from_scratch:
-        return AutoModelForImageClassification.from_config(shape, dtype=torch.float32)
+        return AutoModelForImageClassification.from_config(model_config, dtype=torch.float32)
     heads = ("classifier", ".head.", ".fc.")
-    return load_whole(AutoModelForImageClassification, source, spare=heads, config=shape, dtype=torch.float32)
-
-
-def _loss(
-    mean: list[float], std: list[float], smoothing: float, model: Any, inputs: dict[str, Any], targets: dict[str, Any]
-) -> Sums:
-    pixels, labels, share = normalized(inputs["pixel_values"], mean, std), targets["labels"], targets["own_share"]
-    blended = pixels if share == 1 else pixels.roll(1, 0).lerp(pixels, share)
-    logits = model(pixel_values=blended).logits[: len(labels)].float()
-    summed = partial(cross_entropy, logits, reduction="sum", label_smoothing=smoothing if model.training else 0)
-    return Sums(share * summed(labels) + (1 - share) * summed(labels.roll(1)), (logits.argmax(1) == labels).sum())
+    return load_strictly(
+        AutoModelForImageClassification, source, optional=heads, config=model_config, dtype=torch.float32
+    )

@@ -1,19 +1,27 @@
 """Batches of labelled pictures, augmented from a seed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from hf_plm.batching.batch import Microbatch
-from hf_plm.data.text import place
+from hf_plm.batching.batch import Batch
+from hf_plm.data.text import format_origin
 from hf_plm.data.values import as_media
 from hf_plm.errors import DataError
 from hf_plm.media.images import cut_tiles, read_image
+from hf_plm.processor.example import Row
+
+
+@dataclass(kw_only=True)
+class PictureBatch(Batch):
+    pixels: torch.Tensor  # uint8 [pictures, 3, S, S]
+    labels: torch.Tensor  # [pictures]
+    own_share: float  # Mixup blends each picture with the one before it, and it keeps this share.
 
 
 @dataclass
@@ -25,13 +33,13 @@ class PictureCollator:
     min_crop_share: float
     mixup: float
 
-    def __call__(self, rows: list[dict[str, Any]], seed: int) -> Microbatch:
+    def __call__(self, rows: Sequence[Row], seed: int) -> PictureBatch:
         random = np.random.default_rng(seed)
         pixels = torch.zeros(max(len(rows), 1), 3, self.size, self.size, dtype=torch.uint8)
         labels: list[int] = []
         origins, errors = [], []
         for row in rows:
-            origin = place(self.name, row["row"])
+            origin = format_origin(self.name, row["row"])
             try:
                 picture = read_image(as_media(row["image"], "image", str(Path.cwd())))
             except DataError as error:
@@ -40,13 +48,15 @@ class PictureCollator:
             cut_tiles(self._augmented(picture, random), self.size, None, pixels[len(labels) : len(labels) + 1])
             labels.append(row["label"])
             origins.append(origin)
-        # Each picture is blended with the one before it, and keeps the larger share.
         blend = random.beta(self.mixup, self.mixup) if self.mixup else 1.0
-        targets = {"labels": torch.tensor(labels, dtype=torch.long), "own_share": max(blend, 1 - blend)}
-        # With no rows, a blank picture keeps the ranks in step.
-        inputs = {"pixel_values": pixels[: max(len(labels), 1)]}
-        return Microbatch(
-            inputs, targets, len(labels), len(labels) * self.tokens_per_picture, tuple(origins), tuple(errors)
+        return PictureBatch(
+            pixels=pixels[: max(len(labels), 1)],  # With no rows, a blank picture keeps the ranks in step.
+            labels=torch.tensor(labels, dtype=torch.long),
+            own_share=max(blend, 1 - blend),
+            num_targets=len(labels),
+            num_tokens=len(labels) * self.tokens_per_picture,
+            origins=tuple(origins),
+            errors=tuple(errors),
         )
 
     def _augmented(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:

@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import datasets
 import numpy as np
@@ -12,19 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset
 
+from hf_plm.config import TrainConfig, required
 from hf_plm.data.columns import column
 from hf_plm.data.sources import choose_split, open_dataset
-from hf_plm.data.text import open_bytes, reading
+from hf_plm.data.text import file_errors, open_bytes
 from hf_plm.data.values import IMAGE_SUFFIXES
-from hf_plm.errors import DataError, quoted
+from hf_plm.errors import DataError, UsageError, quoted
 
-HELD_OUT_SPLITS = ("validation", "val", "valid", "test")
-_SPLITS = ("train", *HELD_OUT_SPLITS)
+_HELD_OUT_SPLITS = ("validation", "val", "valid", "test")
+_SPLITS = ("train", *_HELD_OUT_SPLITS)
 _COLUMNS = {"image": ("image", "img"), "label": ("label", "labels", "fine_label", "class")}
 
 
 class LabelledImages(NamedTuple):
-    rows: Dataset  # with `image` undecoded, `label` a number, and `row` its place in the source
+    rows: Dataset  # with `image` undecoded, `label` a number, and `row` its number in the source
     classes: list[str]
     name: str
 
@@ -40,7 +41,36 @@ class LabelledImages(NamedTuple):
         return LabelledImages(self.rows.remove_columns("label").add_column("label", numbers), classes, self.name)
 
 
-def open_splits(source: Any) -> Any:
+def read_pictures(config: TrainConfig) -> tuple[LabelledImages, LabelledImages | None]:
+    """The training pictures, and those held out: `eval_data`, or else the data's own validation or test split."""
+    splits, name = _open_setting(required(config.data, "data"), "data")
+    training = _labelled_images(splits, config.split, config.columns, name)
+    if config.eval_share:
+        return training, None
+    if config.eval_data is not None:
+        splits, name = _open_setting(config.eval_data, "eval_data")
+    names = set(splits) if isinstance(splits, dict) else set()
+    if config.eval_data is None:  # A dataset's only split is trained on, whatever its name.
+        names = names - {config.split} if len(names) > 1 else set()
+    split = config.eval_split or next((one for one in _HELD_OUT_SPLITS if one in names), None)
+    if config.eval_data is None:
+        if split is None:
+            return training, None
+        if not isinstance(splits, dict):
+            raise UsageError(f"eval_split is {split}, but {name} has no splits. Use eval_share or eval_data.")
+    return training, _labelled_images(splits, split, config.columns, name).relabelled(training.classes)
+
+
+def _open_setting(data: object, setting: str) -> tuple[object, str]:
+    """The dataset or splits that a setting names, and what messages call it."""
+    if isinstance(data, list | tuple):
+        if len(data) != 1:
+            raise UsageError(f"The task classification takes one source as {setting}, not {len(data)}.")
+        data = data[0]
+    return _open_splits(data), data if isinstance(data, str) else "the dataset"
+
+
+def _open_splits(source: object) -> object:
     """The source's dataset or, by name, its splits."""
     if not isinstance(source, str | os.PathLike):
         return source
@@ -59,7 +89,7 @@ def open_splits(source: Any) -> Any:
     return _folder_dataset(path)
 
 
-def labelled_images(splits: Any, split: str | None, columns: Mapping[str, str] | None, name: str) -> LabelledImages:
+def _labelled_images(splits: object, split: str | None, columns: Mapping[str, str] | None, name: str) -> LabelledImages:
     rows = choose_split(splits, split, name)
     if not isinstance(rows, Dataset):
         raise DataError(f"the data is a {type(rows).__name__}", "Give a folder or a Dataset.", origin=name)
@@ -113,7 +143,7 @@ def _folder_dataset(folder: Path) -> Dataset:
 
 def _idx_dataset(images_file: Path) -> Dataset:
     labels_file = images_file.with_name(images_file.name.replace("images", "labels").replace("idx3", "idx1"))
-    with reading(str(images_file)), open_bytes(images_file) as images, open_bytes(labels_file) as labels:
+    with file_errors(str(images_file)), open_bytes(images_file) as images, open_bytes(labels_file) as labels:
         _, count, height, width = struct.unpack(">4I", images.read(16).ljust(16, b"\0"))
         pixels, numbers = images.read(), list(labels.read()[8:])
         if not count or (len(pixels), len(numbers)) != (count * height * width, count):

@@ -1,72 +1,100 @@
-"""Training a masked language model on proteins, DNA or text."""
+"""Training a masked language model, such as ESM-2 or BERT, on proteins, DNA or text."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer
+from torch import nn
+from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from hf_plm.batching.batch import Microbatch
-from hf_plm.batching.samplers import TokenBudgetSampler
+from hf_plm.batching.batch import Batch
+from hf_plm.batching.samplers import BatchBudget, TokenBudgetSampler
 from hf_plm.batching.sequences import SequenceCollator
-from hf_plm.config import TrainConfig
+from hf_plm.config import TrainConfig, required
 from hf_plm.conversation import IGNORE_INDEX
-from hf_plm.data.columns import list_lengths
-from hf_plm.data.digest import columns_digest
-from hf_plm.data.rejects import skips
+from hf_plm.data.columns import columns_fingerprint, list_lengths
 from hf_plm.errors import UsageError
-from hf_plm.models.digest import weights_digest
-from hf_plm.models.masked import load_masked_model
-from hf_plm.tasks.base import RunContext, batch_limits
+from hf_plm.hub import model_type_of
+from hf_plm.models.weights import load_strictly, weights_fingerprint
+from hf_plm.processor.example import Row
+from hf_plm.storage import JsonDict
+from hf_plm.tasks.base import TaskContext
 from hf_plm.tasks.masked_lm.data import read_sequences, sequence_files
-from hf_plm.tasks.trial import random_sequences
 from hf_plm.training.checkpoint import StateKey
-from hf_plm.training.loss import Sums, logits_loss
-from hf_plm.training.task import Job
+from hf_plm.training.loss import LossOutput, cross_entropy
+from hf_plm.training.task import Task
 
 
-def build(run: RunContext, model: Any, tokenizer: Any) -> Job:
-    config = run.config
-    files, eval_files = ([] if config.is_trial else sequence_files(one) for one in (config.data, config.eval_data))
+@dataclass(kw_only=True)
+class MaskedBatch(Batch):
+    input_ids: torch.Tensor  # [rows, length]
+    attention_mask: torch.Tensor
+    target_positions: torch.Tensor  # [targets], among the flattened ids
+    target_ids: torch.Tensor
+
+
+def build(context: TaskContext, model: PreTrainedModel | None, tokenizer: PreTrainedTokenizerBase) -> Task[MaskedBatch]:
+    config = context.config
+    files = [] if config.is_dry_run else sequence_files(required(config.data, "data"))
+    eval_files = [] if config.is_dry_run or config.eval_data is None else sequence_files(config.eval_data)
     if model is None:
-        model, tokenizer = load_masked_model(config.required("model")), AutoTokenizer.from_pretrained(config.model)
+        source = required(config.model, "model")
+        model, tokenizer = load_masked_model(source), AutoTokenizer.from_pretrained(source)
     max_length = _max_length(config, model, tokenizer)
-    limits = batch_limits(config, max_length)
+    budget = BatchBudget.from_config(config, max_length)
     collator = SequenceCollator(tokenizer, max_seq_len=max_length, objective="masked", mask_share=config.mask_share)
     collate = partial(_collate, collator)
     _freeze_unused(model, tokenizer)
-    if config.is_trial:
-        rows = random_sequences(
-            limits["max_rows"] or max(limits["max_tokens"] // max_length, 1), max_length, len(tokenizer)
-        )
-        return Job(model, tokenizer, _loss, run.trial_feed(rows, collate), None, weights_digest(model))
 
     def read(files: list[Path]) -> Dataset:
-        rejects = run.rejects if run.is_first_rank else None
-        return read_sequences(files, tokenizer, max_length, skips(config.on_error), rejects)
+        rejects = context.rejects_file if context.is_main_process else None
+        return read_sequences(files, tokenizer, max_length, config.on_error == "skip", rejects)
 
-    def planner(rows: Dataset, slots: int, seed: int) -> TokenBudgetSampler:
+    def make_sampler(rows: Dataset, num_slots: int, seed: int) -> TokenBudgetSampler:
         lengths = list_lengths(rows, "input_ids").clip(max=max_length)
-        return TokenBudgetSampler(lengths, packing=False, num_replicas=slots, seed=seed, **limits)
+        return TokenBudgetSampler(
+            lengths, budget.max_tokens, packing=False, num_replicas=num_slots, seed=seed, max_rows=budget.max_rows
+        )
 
-    training, held_out = run.hold_out(read(files), read(eval_files) if eval_files else None)
-    return Job(
-        model,
-        tokenizer,
-        _loss,
-        run.training_feed(training, planner(training, run.place.slots, config.seed).steps, collate),
-        run.held_out_feed(held_out, collate, planner),
-        weights_digest(model),
-        {
-            StateKey.DATA: columns_digest(training, "input_ids"),
-            StateKey.EVAL_DATA: columns_digest(held_out, "input_ids"),
-        },
+    fingerprints: JsonDict = {}
+    if config.is_dry_run:
+        count = budget.max_rows or max((budget.max_tokens or 0) // max_length, 1)
+        ids = np.random.default_rng(0).integers(len(tokenizer), size=(count, max_length))
+        train_loader = context.dry_run_loader([{"input_ids": row, "origin": "random data"} for row in ids], collate)
+        eval_rows = None
+    else:
+        rows, eval_rows = context.hold_out(read(files), read(eval_files) if eval_files else None)
+        train_loader = context.train_loader(rows, collate, make_sampler)
+        fingerprints[StateKey.DATA] = columns_fingerprint(rows, "input_ids")
+        fingerprints[StateKey.EVAL_DATA] = columns_fingerprint(eval_rows, "input_ids")
+    return Task(
+        model=model,
+        processor=tokenizer,
+        loss=_loss,
+        train_loader=train_loader,
+        eval_loader=context.eval_loader(eval_rows, collate, make_sampler),
+        pipeline_tag="fill-mask",
+        model_fingerprint=weights_fingerprint(model),
+        data_fingerprints=fingerprints,
     )
 
 
-def _max_length(config: TrainConfig, model: Any, tokenizer: Any) -> int:
+def is_masked_model(source: str) -> bool:
+    return model_type_of(source) in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def load_masked_model(source: str) -> PreTrainedModel:
+    if not is_masked_model(source):
+        raise UsageError(f"{source} is a {model_type_of(source)} model. Give a masked one, like ESM-2 or BERT.")
+    return load_strictly(AutoModelForMaskedLM, source, optional=("contact_head",), dtype=torch.float32)
+
+
+def _max_length(config: TrainConfig, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
     positions = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 1026))
     # These count positions from after the padding id, so two of their positions cannot be used.
     if model.config.model_type in ("esm", "roberta", "xlm-roberta", "camembert"):
@@ -76,7 +104,7 @@ def _max_length(config: TrainConfig, model: Any, tokenizer: Any) -> int:
     return config.max_length or positions
 
 
-def _freeze_unused(model: Any, tokenizer: Any) -> None:
+def _freeze_unused(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Ranks would wait for ever for the gradient of a part that the loss does not reach, such as ESM's contact head."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     logits = model(input_ids=torch.full((1, 4), tokenizer.mask_token_id or 0, device=model.device)).logits
@@ -84,15 +112,22 @@ def _freeze_unused(model: Any, tokenizer: Any) -> None:
         parameter.requires_grad_(gradient is not None)
 
 
-def _loss(model: Any, inputs: dict[str, Any], targets: dict[str, Any]) -> Sums:
-    return logits_loss(model(**inputs).logits.flatten(0, 1)[targets["positions"]], targets["labels"])
+def _loss(model: nn.Module, batch: MaskedBatch) -> LossOutput:
+    logits = model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits
+    return cross_entropy(logits.flatten(0, 1)[batch.target_positions], batch.target_ids)
 
 
-def _collate(collator: SequenceCollator, rows: list[dict[str, Any]], seed: int) -> Microbatch:
-    blank = {"input_ids": [collator.tokenizer.pad_token_id or 0] * 2}  # special, so it has no loss
-    inputs = collator(rows or [blank], torch.Generator().manual_seed(seed))
-    labels = inputs.pop("labels").flatten()
+def _collate(collator: SequenceCollator, rows: Sequence[Row], seed: int) -> MaskedBatch:
+    filler = {"input_ids": [collator.tokenizer.pad_token_id or 0] * 2}  # special tokens, which are never masked
+    inputs = collator(rows or [filler], torch.Generator().manual_seed(seed))
+    labels = inputs["labels"].flatten()
     positions = (labels != IGNORE_INDEX).nonzero()[:, 0]
-    origins = tuple(row["origin"] for row in rows)
-    targets = {"positions": positions, "labels": labels[positions]}
-    return Microbatch(inputs, targets, len(positions), int(inputs["attention_mask"].sum()), origins)
+    return MaskedBatch(
+        input_ids=inputs["input_ids"],
+        attention_mask=inputs["attention_mask"],
+        target_positions=positions,
+        target_ids=labels[positions],
+        num_targets=len(positions),
+        num_tokens=int(inputs["attention_mask"].sum()),
+        origins=tuple(row["origin"] for row in rows),
+    )

@@ -2,28 +2,35 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from datasets import Dataset, Features, List, Value
 from datasets.fingerprint import Hasher
+from transformers import PreTrainedTokenizerBase
 
+from hf_plm.config import Data
 from hf_plm.data.cache import cache_key
 from hf_plm.data.columns import list_lengths
-from hf_plm.data.rejects import announce, nothing_usable, reject_line, without_errors
+from hf_plm.data.rejects import drop_failed_rows, log_summary, nothing_usable, reject_line
 from hf_plm.data.sources import file_version, matching_files, no_rows
+from hf_plm.data.text import check_decoded, file_errors, format_origin, open_text
 from hf_plm.errors import DataError, UsageError, quoted
-from hf_plm.tasks.masked_lm.fasta import SequenceRecord, sequence_records
 
 _FEATURES = Features(input_ids=List(Value("int32")), origin=Value("string"), error=Value("string"))
 _ROWS_AT_ONCE = 1000
 
 
-def sequence_files(source: Any) -> list[Path]:
-    names = [] if source is None else source if isinstance(source, list | tuple) else [source]
+class SequenceRecord(NamedTuple):
+    origin: str
+    text: str
+    is_fasta: bool
+
+
+def sequence_files(data: Data) -> list[Path]:
     files = []
-    for name in names:
+    for name in data if isinstance(data, list | tuple) else [data]:
         if not isinstance(name, str | Path):
             raise UsageError(f"The data is a {type(name).__name__}. The task masked-lm reads FASTA or text files.")
         if not (matches := matching_files(str(name))):
@@ -34,21 +41,23 @@ def sequence_files(source: Any) -> list[Path]:
     return files
 
 
-def read_sequences(files: list[Path], tokenizer: Any, max_length: int, skip: bool, rejects: Path | None) -> Dataset:
+def read_sequences(
+    files: list[Path], tokenizer: PreTrainedTokenizerBase, max_length: int, skip: bool, rejects: Path | None
+) -> Dataset:
     """Cached rows of `input_ids`, uncropped. With `rejects`, a summary is logged and skipped rows go there."""
     name = ", ".join(map(str, files))
     if next(_records(files), None) is None:
         raise no_rows(name)
     key = cache_key(name, [file_version(file) for file in files], Hasher.hash(tokenizer))
     rows = Dataset.from_generator(partial(_tokenized, files, tokenizer), _FEATURES, fingerprint=key)
-    prepared = without_errors(rows, skip)
+    prepared = drop_failed_rows(rows, skip)
     if not len(prepared.examples):
         raise nothing_usable(name, prepared.errors())
     if cropped := int((list_lengths(prepared.examples, "input_ids") > max_length).sum()):
         prepared.summary.kept -= cropped
         prepared.summary.shortened["a random window each epoch"] = cropped
     if rejects:
-        announce(name, prepared, rejects)
+        log_summary(name, prepared, rejects)
     return prepared.examples
 
 
@@ -56,7 +65,7 @@ def _records(files: list[Path]) -> Iterator[SequenceRecord | DataError]:
     return (record for file in files for record in sequence_records(file, str(file)))
 
 
-def _tokenized(files: list[Path], tokenizer: Any) -> Iterator[dict[str, Any]]:
+def _tokenized(files: list[Path], tokenizer: PreTrainedTokenizerBase) -> Iterator[dict[str, object]]:
     records = _records(files)
     while group := list(islice(records, _ROWS_AT_ONCE)):
         texts = [record.text if isinstance(record, SequenceRecord) else "" for record in group]
@@ -64,10 +73,10 @@ def _tokenized(files: list[Path], tokenizer: Any) -> Iterator[dict[str, Any]]:
         encoded = tokenizer(texts, split_special_tokens=tokenizer.is_fast, verbose=False)["input_ids"]
         for record, ids in zip(group, encoded, strict=True):
             error = record if isinstance(record, DataError) else _unknown_letter(record, ids, tokenizer)
-            yield {"input_ids": ids, "origin": record.origin, "error": error and reject_line(error)}
+            yield {"input_ids": ids, "origin": record.origin, "error": reject_line(error) if error else None}
 
 
-def _unknown_letter(record: SequenceRecord, ids: list[int], tokenizer: Any) -> DataError | None:
+def _unknown_letter(record: SequenceRecord, ids: list[int], tokenizer: PreTrainedTokenizerBase) -> DataError | None:
     """In prose, a rare character may be unknown; in a sequence, it is a fault, and may swallow its neighbours."""
     if tokenizer.unk_token_id not in ids or not (record.is_fasta or tokenizer.vocab_size < 256):
         return None
@@ -79,3 +88,43 @@ def _unknown_letter(record: SequenceRecord, ids: list[int], tokenizer: Any) -> D
         cause="unknown letter",
         origin=record.origin,
     )
+
+
+def sequence_records(path: Path, name: str) -> Iterator[SequenceRecord | DataError]:
+    """The sequences in a FASTA file, or in plain text with one on each line."""
+    with file_errors(name), open_text(path, name) as stream:
+        lines = ((number, text) for number, line in enumerate(stream, start=1) if (text := line.strip("\ufeff \t\r\n")))
+        leading = []
+        for number, text in lines:
+            leading.append((number, text))
+            if not text.startswith((";", "#")):  # Either may be a comment above FASTA's first header.
+                break
+        is_fasta = bool(leading) and leading[-1][1].startswith(">")
+        if is_fasta:
+            records = _fasta(chain(leading[-1:], lines))
+        else:
+            records = ((number, "", text) for number, text in chain(leading, lines))
+        for row, (number, header, text) in enumerate(records, start=1):
+            origin = format_origin(name, row, number)
+            try:
+                check_decoded(text)
+                if not text:
+                    raise DataError(
+                        f"{quoted(header)} has no sequence", "Add one, or remove the header.", cause="missing text"
+                    )
+            except DataError as error:
+                yield error.at(origin)
+            else:
+                yield SequenceRecord(origin, text, is_fasta)
+
+
+def _fasta(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, str]]:
+    """Each record's line number, header and residues, in upper case and without the closing `*` of a stop codon."""
+    start, header, pieces = 0, "", [""]
+    for number, text in chain(lines, [(0, ">")]):
+        if text.startswith(">"):
+            if header:
+                yield start, header, "".join(pieces).upper().removesuffix("*")
+            start, header, pieces = number, text, []
+        elif not text.startswith(";"):
+            pieces += text.split()

@@ -1,137 +1,155 @@
-"""A run's conversations as batches: stored, mixed by weight, or streamed."""
+"""A run's conversations as batches: stored, mixed by weight, streamed, or random for a dry run."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from datasets import Dataset, concatenate_datasets
 
-from hf_plm.batching.batch import Microbatch
+from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.collate import PLMCollator
-from hf_plm.batching.loader import Collate, Feed
-from hf_plm.batching.mixtures import mixed_rows
-from hf_plm.batching.planning import Step
-from hf_plm.batching.samplers import TokenBudgetSampler, example_columns
-from hf_plm.batching.stream import StreamFeed
-from hf_plm.config import BatchConfig, TrainConfig
-from hf_plm.data.digest import columns_digest
-from hf_plm.data.infinite import EndlessSources
-from hf_plm.data.mixes import Ingredient, ingredients
+from hf_plm.batching.loader import StepLoader
+from hf_plm.batching.planning import Step, mixed_rows
+from hf_plm.batching.samplers import BatchBudget, ExampleSizes
+from hf_plm.batching.stream import StreamLoader
+from hf_plm.config import required
+from hf_plm.conversation import IGNORE_INDEX, Media
+from hf_plm.data.columns import columns_fingerprint
+from hf_plm.data.infinite import InfiniteSources
+from hf_plm.data.prepare import load_examples
+from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
 from hf_plm.data.split import held_out_rows, media_groups, split_rows
 from hf_plm.errors import UsageError
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import Example
-from hf_plm.tasks.base import RunContext, batch_limits
-from hf_plm.tasks.loading import data_sources, open_examples, read_options
-from hf_plm.tasks.trial import worst_case_examples
+from hf_plm.processor.example import CONTENT_FIELDS, Example, Row
+from hf_plm.processor.visuals import Visual
+from hf_plm.storage import JsonDict
+from hf_plm.tasks.base import TaskContext, noise_picture
 from hf_plm.training.checkpoint import StateKey
 
-_CONTENT = ("input_ids", "labels", "pixel_values.media", "pixel_values.data")
+_MIN_TEXT_TOKENS = 16  # in a row of a dry run
 
 
-_MakeFeed = Callable[[Collate], Feed]
+@dataclass
+class ConversationCollator:
+    processor: PLMProcessor
+    budget: BatchBudget
+    always_tiles: bool = False
+
+    def __call__(self, rows: Sequence[Row | Example], seed: int) -> PackedBatch:
+        return PLMCollator(self.processor, self.budget.packing).pack(rows, self.budget.share_prefix, self.always_tiles)
 
 
-class RunData(NamedTuple):
-    feed_through: _MakeFeed  # How rows are collated depends on the model, which is loaded later.
-    held_out: Dataset | None
-    identity: dict[str, Any]
+class ConversationData:
+    """The rows are read and checked at once. The loader is made later, because collating depends on the model."""
+
+    def __init__(self, context: TaskContext, processor: PLMProcessor) -> None:
+        config = context.config
+        self._context, self._processor = context, processor
+        self.budget = BatchBudget.from_config(config, processor.max_length)
+        self.eval_rows: Dataset | None = None
+        self.fingerprints: JsonDict = {}
+        self._stream: InfiniteSources | None = None
+        if config.is_dry_run:
+            return
+
+        sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+        if config.eval_data is not None:
+            held_out = self._prepare(parse_sources(config.eval_data, config.datasets_yaml), config.eval_split)
+        else:
+            held_out = self._prepare(sources, config.eval_split) if config.eval_split else []
+        if config.streaming:
+            self._open_stream(sources)
+        else:
+            datasets = self._prepare(sources, config.split)
+            if config.eval_share:
+                datasets, held_out = _hold_out_by_media(datasets, config.eval_share, config.seed)
+            self._store(datasets, [source.weight or 0 for source in sources])
+        if held_out:
+            self.eval_rows = context.limit_eval_rows(concatenate_datasets(held_out))
+        self.fingerprints[StateKey.EVAL_DATA] = columns_fingerprint(self.eval_rows, *CONTENT_FIELDS)
+
+    def _prepare(self, sources: list[DataSource], split: str | None) -> list[Dataset]:
+        context, datasets = self._context, []
+        options = replace(ReadOptions.from_config(context.config), split=split)
+        for source in sources:
+            quiet = not context.is_main_process
+            datasets.append(load_examples([source], self._processor, options, context.rejects_file, quiet).examples)
+        return datasets
+
+    def _store(self, datasets: list[Dataset], weights: list[float]) -> None:
+        """`weights` are all 0 if the sources have none."""
+        self._source_sizes, self._weights = [len(dataset) for dataset in datasets], weights
+        if all(weights) and not all(self._source_sizes):
+            raise UsageError("eval_share holds out the whole of one weighted source. Lower it, or give eval_data.")
+        self._rows = concatenate_datasets(datasets)
+        self._sizes = ExampleSizes.of(self._rows)
+        # Made for a mixture too, as it refuses a row that is over the budget.
+        self._sampler = self.budget.sampler(self._sizes, self._context.layout.num_slots, self._context.config.seed)
+        self.fingerprints = {StateKey.DATA: columns_fingerprint(self._rows, *CONTENT_FIELDS), StateKey.MIXTURE: weights}
+
+    def _open_stream(self, sources: list[DataSource]) -> None:
+        config, layout, max_length = self._context.config, self._context.layout, self._processor.max_length
+        if config.max_tokens and config.max_tokens < max_length:
+            raise UsageError(
+                f"A stream's rows are not known beforehand, so max_tokens, {config.max_tokens}, must hold any. "
+                f"Raise it to {max_length}, or lower max_length."
+            )
+        self._stream = InfiniteSources(sources, ReadOptions.from_config(config), config.seed)
+        self.fingerprints = {
+            StateKey.DATA: self._stream.fingerprint,
+            StateKey.WORLD_SIZE: layout.world_size,
+            StateKey.NUM_WORKERS: layout.num_workers,
+        }
+
+    def train_loader(self, collate: ConversationCollator) -> StepLoader[PackedBatch]:
+        context, config = self._context, self._context.config
+        if config.is_dry_run:
+            rows = [example.to_row() for example in worst_case_examples(self.budget, self._processor)]
+            return context.dry_run_loader(rows, collate)
+        if self._stream:
+            return StreamLoader(
+                sources=self._stream,
+                processor=self._processor,
+                collate=collate,
+                make_sampler=self.budget.sampler,
+                layout=context.layout,
+                buffer_size=config.stream_buffer,
+                total_steps=required(config.training_steps, "training_steps"),
+            )
+        plan = self._plan_mixture if all(self._weights) else self._sampler.steps
+        return context.planned_loader(self._rows, collate, plan)
+
+    def _plan_mixture(self, epoch: int) -> list[Step]:
+        seed = self._context.config.seed
+        rows = mixed_rows(self._source_sizes, self._weights, seed, epoch)
+        sampler = self.budget.sampler(self._sizes.take(rows), self._context.layout.num_slots, seed)
+        return [[rows[batch].tolist() for batch in step] for step in sampler.steps(epoch)]
 
 
-def collate_for(config: BatchConfig, processor: PLMProcessor, always_tiles: bool = False) -> Collate:
-    return partial(_collate, PLMCollator(processor, config.packing), config.share_prefix, always_tiles)
+def _hold_out_by_media(datasets: list[Dataset], share: float, seed: int) -> tuple[list[Dataset], list[Dataset]]:
+    """Each dataset's training and held-out rows, with all the rows of a picture on one side."""
+    chosen = held_out_rows(media_groups(datasets), share, seed)
+    masks = np.split(chosen, np.cumsum([len(dataset) for dataset in datasets[:-1]]))
+    pairs = [split_rows(dataset, mask) for dataset, mask in zip(datasets, masks, strict=True)]
+    return [training for training, _ in pairs], [held_out for _, held_out in pairs]
 
 
-def _collate(
-    collator: PLMCollator, share_prefix: bool, always_tiles: bool, rows: list[Example], seed: int
-) -> Microbatch:
-    return collator.microbatch(rows, share_prefix, always_tiles)
-
-
-def sampler_for(
-    config: BatchConfig, processor: PLMProcessor, examples: Any, slots: int, seed: int, rows: np.ndarray | None = None
-) -> TokenBudgetSampler:
-    """A sampler over the examples, or over those at `rows`."""
-    columns = example_columns(examples, config.share_prefix)
-    if rows is not None:
-        columns = {name: values[rows] for name, values in columns.items()}
-    return TokenBudgetSampler(
-        **columns,
-        **batch_limits(config, processor.max_length),
-        packing=config.packing,
-        num_replicas=slots,
-        seed=seed,
-        max_batch_tiles=config.max_batch_tiles,
-        max_group_size=config.max_group_size,
-    )
-
-
-def sources_of(config: TrainConfig) -> tuple[list[Ingredient], list[Ingredient]]:
-    """Where the training and the held-out rows come from."""
-    mix = data_sources(config)
-    if config.eval_data is not None:
-        return mix, ingredients(config.eval_data, config.datasets_yaml)
-    return mix, mix if config.eval_split else []
-
-
-def trial_data(run: RunContext, processor: PLMProcessor) -> RunData:
-    return RunData(partial(run.trial_feed, worst_case_examples(run.config, processor)), None, {})
-
-
-def run_data(
-    run: RunContext, processor: PLMProcessor, mix: list[Ingredient], held_out_mix: list[Ingredient]
-) -> RunData:
-    config = run.config
-
-    def prepared(sources: list[Ingredient], split: str | None) -> list[Dataset]:
-        reading, quiet = replace(config, split=split), not run.is_first_rank
-        return [open_examples(reading, [one], processor, run.rejects, quiet).examples for one in sources]
-
-    held_out = prepared(held_out_mix, config.eval_split)
-    if config.streaming:
-        make_feed, identity = _streamed(run, mix, processor)
-    else:
-        sources = prepared(mix, config.split)
-        if config.eval_share:
-            chosen = held_out_rows(media_groups(sources), config.eval_share, config.seed)
-            masks = np.split(chosen, np.cumsum([len(one) for one in sources[:-1]]))
-            sources, held_out = map(list, zip(*map(split_rows, sources, masks), strict=True))
-        make_feed, identity = _stored(run, sources, [one.weight or 0 for one in mix], processor)
-    rows = run.limited(concatenate_datasets(held_out)) if held_out else None
-    return RunData(make_feed, rows, identity | {StateKey.EVAL_DATA: columns_digest(rows, *_CONTENT)})
-
-
-def _stored(
-    run: RunContext, sources: list[Dataset], weights: list[float], processor: PLMProcessor
-) -> tuple[_MakeFeed, Any]:
-    config, examples = run.config, concatenate_datasets(sources)
-    sampler = partial(sampler_for, config, processor, examples, run.place.slots, config.seed)
-    if all(weights) and not all(map(len, sources)):
-        raise UsageError("eval_share holds out the whole of one weighted source. Lower it, or give eval_data.")
-
-    def mixed_steps(epoch: int) -> Sequence[Step]:
-        rows = mixed_rows([len(one) for one in sources], weights, config.seed, epoch)
-        return [[rows[batch].tolist() for batch in step] for step in sampler(rows).steps(epoch)]
-
-    every_row = sampler()  # Made in any case, as it refuses a row that is over the budget.
-    make_feed = partial(run.training_feed, examples, mixed_steps if all(weights) else every_row.steps)
-    return make_feed, {StateKey.DATA: columns_digest(examples, *_CONTENT), StateKey.MIXTURE: weights}
-
-
-def _streamed(run: RunContext, mix: list[Ingredient], processor: PLMProcessor) -> tuple[_MakeFeed, Any]:
-    config, place = run.config, run.place
-    if (config.max_tokens or processor.max_length) < processor.max_length:
-        raise UsageError(
-            f"A stream's rows are not known beforehand, so max_tokens, {config.max_tokens}, must hold any. "
-            f"Raise it to {processor.max_length}, or lower max_length."
-        )
-    sources, sampler = EndlessSources(mix, read_options(config), config.seed), partial(sampler_for, config, processor)
-    steps = config.required("training_steps")
-    make_feed = partial(StreamFeed, sources, processor, sampler, place, config.stream_buffer, steps)
-    return make_feed, {
-        StateKey.DATA: sources.description,
-        StateKey.WORLD_SIZE: place.ranks,
-        StateKey.NUM_WORKERS: place.workers,
-    }
+def worst_case_examples(budget: BatchBudget, processor: PLMProcessor) -> list[Example]:
+    """Random examples that fill a microbatch to its limits, with as many tiles as fit and loss on all their text."""
+    tokens = budget.max_tokens or (budget.max_rows or 1) * processor.max_length
+    longest = min(processor.max_length, tokens)
+    lengths = [longest] * (tokens // longest)
+    if budget.packing and tokens % longest > 1:
+        lengths.append(tokens % longest)
+    random = np.random.default_rng(0)
+    tiles_left = budget.max_batch_tiles or tokens
+    examples = []
+    for length in lengths[: budget.max_rows]:
+        tiles = min(max(length - _MIN_TEXT_TOKENS, 0) // processor.tokens_per_tile, tiles_left)
+        tiles_left -= tiles
+        visuals = [Visual(Media("image", data=noise_picture(random)), (32, 32))] * tiles
+        text = random.integers(processor.tokenizer.vocab_size, size=length - tiles * processor.tokens_per_tile).tolist()
+        ids, labels = [processor.tokenizer.image_token_id] * tiles + text, [IGNORE_INDEX] * tiles + text
+        examples.append(Example(ids, labels, visuals, length, "random data", processor.fingerprint))
+    return examples

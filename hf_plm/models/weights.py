@@ -1,18 +1,24 @@
-"""Loading weights so that none is ever filled with noise in silence."""
+"""Loading weights so that none is silently left random, and telling one model's weights from another's."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+import xxhash
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, first_few
+
+_VALUES_PER_TENSOR = 64
 
 
-def load_whole(model_class: Any, source: str, spare: tuple[str, ...] | None = None, **options: Any) -> PreTrainedModel:
-    """`from_pretrained`, but a missing or misshapen tensor is an error, where it would be filled with noise.
+def load_strictly(
+    model_class: Any, source: str, optional: tuple[str, ...] | None = None, **options: object
+) -> PreTrainedModel:
+    """`from_pretrained`, but a missing or misshapen tensor is an error, where it would be left random.
 
-    Extra tensors are an error too, unless `spare` is given: then they are allowed, and names that hold one of its
+    Extra tensors are an error too, unless `optional` is given: then they are allowed, and names that hold one of its
     words may be missing or of another shape.
     """
     verbosity = logging.get_verbosity()
@@ -25,12 +31,12 @@ def load_whole(model_class: Any, source: str, spare: tuple[str, ...] | None = No
         logging.set_verbosity(verbosity)
 
     def needed(name: str) -> bool:
-        return not any(word in name for word in spare or ())
+        return not any(word in name for word in optional or ())
 
     if error := tensor_mismatch(
         source,
         missing=filter(needed, report["missing_keys"]),
-        extra=report["unexpected_keys"] if spare is None else (),
+        extra=report["unexpected_keys"] if optional is None else (),
         misshapen=[item for item in report["mismatched_keys"] if needed(item[0])],
     ):
         raise error
@@ -46,13 +52,23 @@ def tensor_mismatch(
     """The error for tensors that are not the model's. `misshapen` holds name, found shape and expected shape."""
     shapes = [f"{name} is {list(found)}, not {list(expected)}" for name, found, expected in misshapen]
     groups = {"missing": sorted(missing), "extra": sorted(extra), "misshapen": sorted(shapes)}
-    problems = [
-        f"{len(names)} {kind} ({', '.join(names[:5])}{', …' * (len(names) > 5)})"
-        for kind, names in groups.items()
-        if names
-    ]
+    problems = [f"{len(names)} {kind} ({first_few(names)})" for kind, names in groups.items() if names]
     if not problems:
         return None
     return UsageError(
         f"The tensors in {source} do not fit its settings: {'; '.join(problems)}. Check that the files belong together."
     )
+
+
+def weights_fingerprint(model: torch.nn.Module) -> str:
+    """A digest of the shapes and a sample of the values. Checkpoints and adapters store it, so it may not change.
+
+    It leaves out what differs between machines and library versions: the tensors' names, their order and their last
+    bits.
+    """
+    digests = []
+    for tensor in model.parameters():
+        flat = tensor.detach().flatten()
+        sample = flat[:: max(len(flat) // _VALUES_PER_TENSOR, 1)].bfloat16().float().cpu()
+        digests.append(xxhash.xxh3_64_digest(repr(tuple(tensor.shape)).encode() + sample.numpy().tobytes()))
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(digests)))
