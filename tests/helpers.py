@@ -13,11 +13,32 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
+import hf_plm
+
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 LLAMA3_VOCABULARY = Path(distribution("llama-models").locate_file("llama_models/llama3/tokenizer.model"))
 BYTE_VOCABULARY = REFERENCE / "meta_checkpoint" / "tokenizer.model"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+PUBLIC_METHODS = {
+    "PLMTokenizer": ["from_pretrained", "encode_conversation", "encode_prompt"],
+    "PLMProcessor": ["from_pretrained", "save_pretrained", "encode_batch", "normalize"],
+    "PLMCollator": ["__call__"],
+    "SequenceCollator": ["__call__"],
+    "TokenBudgetSampler": ["set_epoch"],
+}
+
+
+def public_objects():
+    """Every public function, class and method, by its full name."""
+    found = {}
+    for module in (hf_plm, hf_plm.media, hf_plm.decoding, hf_plm.testing):
+        for name in module.__all__:
+            found[path := f"{module.__name__}.{name}"] = value = getattr(module, name)
+            found |= {f"{path}.{method}": getattr(value, method) for method in PUBLIC_METHODS.get(name, ())}
+    return found
 
 
 def read_jsonl(path):

@@ -145,6 +145,14 @@ def test_yaml_values_take_their_settings_type_and_text_stays_text(tmp_path):
     )
 
 
+def test_the_usual_names_are_aliases_as_flags_and_as_keys(cli):
+    expected = TrainConfig(replication_factor=2, training_steps=3, eval_share=0.1)
+    flags = ["--num-processes", "2", "--max-steps", "3", "--eval-fraction", "0.1"]
+    for arguments in (flags, ["--config", "{num_processes: 2, max_steps: 3, eval_fraction: 0.1}"]):
+        assert parse_settings("train", COMMANDS["train"], arguments) == expected
+    assert "gives training_steps twice" in cli("train", "--config", "{training_steps: 1, max_steps: 2}", status=1)
+
+
 def test_missing_pieces(cli, data_file, tmp_path):
     assert "Did you mean train?" in cli("trian", status=1)
     assert "model is not set. Give --model" in cli("train", "--data", data_file, "--output-dir", tmp_path, status=1)

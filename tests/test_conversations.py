@@ -152,6 +152,10 @@ def test_malformed_conversations_are_explained(llama3):
         llama3.encode_conversation(turns("<image><image>", "b"), "multi_image", 3)
     with pytest.raises(DataError, match="message 2 has the unknown role 'narrator'"):
         llama3.encode_conversation(chat_of(("user", "a"), ("narrator", "b")))
+    with pytest.raises(DataError, match="its media with media_type"):
+        llama3.encode_conversation([{"role": "user", "content": [{"type": "image"}]}])
+    with pytest.raises(DataError, match=r"weight of the assistant's message 2 is 0\.5"):
+        llama3.encode_conversation([*turns("a"), {"from": "gpt", "value": "b", "weight": 0.5}])
     with pytest.raises(UsageError, match="num_tiles is 0"):
         llama3.encode_conversation(turns("a", "b"), "image")
     with pytest.raises(UsageError, match=r"no <\|im_start"):

@@ -1,16 +1,20 @@
 """The manual's examples and those in `examples/`, with a tiny model standing in for the gated one."""
 
+import doctest
+import inspect
 import json
 import re
 import runpy
 import shlex
 import shutil
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMOLLM2, read_jsonl, write_jsonl
+from helpers import ROOT, SMOLLM2, public_objects, read_jsonl, write_jsonl
 
+import hf_plm
 from hf_plm import load_model, prepare_dataset
 from hf_plm.cli import COMMANDS
 from hf_plm.cli.arguments import parse_settings
@@ -45,6 +49,30 @@ def workspace(tmp_path, monkeypatch, plm_folder, media):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_examples_run(workspace, code):
     exec(code, {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("name", [name for name, value in public_objects().items() if ">>>" in value.__doc__])
+def test_docstring_examples_run(workspace, name):
+    value = public_objects()[name]
+    code = re.search(r"```python\n(.*?)```", inspect.getdoc(value), re.DOTALL)[1]
+    names = {one: getattr(hf_plm, one) for one in hf_plm.__all__} | {value.__name__: value}
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(code, names, name, None, 0))
+    assert (result.failed, result.attempted > 0) == (0, True)
+
+
+def test_docstrings_describe_every_argument_and_result():
+    for name, value in public_objects().items():
+        signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
+        arguments = [one for one in signature.parameters if one not in ("self", "args", "kwargs")]
+        assert [one for one in arguments if not re.search(rf"^ +\**{one}\b", value.__doc__, re.MULTILINE)] == [], name
+        if not inspect.isclass(value) and signature.return_annotation is not None:
+            assert "Returns:" in value.__doc__, name
+
+
+def test_help_shows_each_settings_meaning():
+    text = " ".join(hf_plm.TrainConfig.__doc__.split())
+    assert "warmup_steps (`int`, *optional*, defaults to `0`): Steps over which" in text
+    assert all(item.metadata["help"][:30] in text for item in fields(hf_plm.TrainConfig))
 
 
 @pytest.mark.parametrize("lines", blocks("json"))

@@ -6,25 +6,17 @@ nothing in it may change or go.
 
 import inspect
 import json
+import pickle
 import re
 from dataclasses import fields, is_dataclass
 
-from helpers import BYTE_VOCABULARY, ROOT, read_jsonl, write_jsonl
+from helpers import BYTE_VOCABULARY, ROOT, public_objects, read_jsonl, write_jsonl
 
 import hf_plm
 from hf_plm import read_conversations
 from hf_plm.cli import COMMANDS
 from hf_plm.cli.arguments import parse_settings, shipped_configs
 from hf_plm.config import flag
-
-METHODS = {
-    "PLMTokenizer": ["from_pretrained", "encode_conversation", "encode_prompt"],
-    "PLMProcessor": ["from_pretrained", "save_pretrained", "encode_batch", "normalize"],
-    "PLMCollator": ["__call__"],
-    "SequenceCollator": ["__call__"],
-    "TokenBudgetSampler": ["set_epoch"],
-}
-
 
 ROLES = ("bos_token", "eos_token", "image_token")
 
@@ -39,11 +31,8 @@ def parameters(function):
 
 def public_api():
     api = {}
-    for module in (hf_plm, hf_plm.media, hf_plm.decoding, hf_plm.testing):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            api[path] = parameters(value.__init__ if inspect.isclass(value) and not is_dataclass(value) else value)
-            api |= {f"{path}.{method}": parameters(getattr(value, method)) for method in METHODS.get(name, ())}
+    for path, value in public_objects().items():
+        api[path] = parameters(value.__init__ if inspect.isclass(value) and not is_dataclass(value) else value)
     for name, command in COMMANDS.items():
         settings = fields(command.settings)
         flags = [f"*{flag(item.name)}={item.default!r}" for item in settings]
@@ -99,3 +88,15 @@ def test_public_attributes(processor, examples, data_file):
     assert hf_plm.DataError.__mro__[:3] == (hf_plm.DataError, hf_plm.UsageError, ValueError)
     assert {"input_ids", "labels", "length", "tiles"} <= set(examples.column_names)
     assert {"messages", "media", "regions", "answers", "origin"} <= set(read_conversations(data_file).column_names)
+
+
+def test_objects_pickled_by_release_1_load_and_work(examples):
+    """Workers, `torch.save` and `datasets.map` all pickle these, by their modules' paths."""
+    stored = pickle.loads((ROOT / "tests" / "release_1_objects.pickle").read_bytes())
+    for value in stored["names"]:
+        assert value in public_objects().values()
+    assert len(stored["names"]) == 42
+    assert sorted(stored["sampler"]) == sorted(hf_plm.TokenBudgetSampler([5, 3, 4, 2], 7))
+    assert stored["config"] == hf_plm.TrainConfig(lora_rank=2, activation_checkpointing=False)
+    assert str(stored["error"]) == "here: problem. Remedy."
+    assert stored["collator"](list(examples))["attention_mask"].sum(1).tolist() == list(examples["length"])

@@ -3,24 +3,23 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, assert_same_weights, command, read_jsonl, saved, turns, write_jsonl
+from helpers import ROOT, assert_same_weights, read_jsonl, saved, turns, write_jsonl
+from processes import Python, free_port, run_ranks
 from trainer_rank import run
 
 from hf_plm import EvaluateConfig, evaluate, train
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def replicated(*arguments):
+    return Python("-m", "hf_plm", *arguments, "--replication-factor", 2, CUDA_VISIBLE_DEVICES="")
 
 
-def run_all(*commands, status=0):
+def run_all(*commands):
+    """In new interpreters."""
     options = {
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,
@@ -30,7 +29,7 @@ def run_all(*commands, status=0):
     }
     processes = [subprocess.Popen(list(map(str, one)), **options) for one in commands]
     output = "".join(process.communicate(timeout=300)[0] for process in processes)
-    assert [process.returncode for process in processes] == [status] * len(commands), output
+    assert [process.returncode for process in processes] == [0] * len(commands), output
     return output
 
 
@@ -64,7 +63,7 @@ def test_two_ranks_equal_one_process(config, awkward, tmp_path, launcher, option
     options = {**options, **awkward, "eval_data": awkward["data"], "on_error": "skip", "epochs": 2, "sample_answers": 1}
     file = saved(config("two", **options))
     if launcher == "replication":
-        output = run_all(command("train", "--config", file, "--replication-factor", 2))
+        output = replicated("train", "--config", file).finish()
     else:
         output = run_all(*two_nodes("-m", "hf_plm", "train", "--config", file))
     train(config("one", **options, gradient_accumulation=2))
@@ -78,9 +77,7 @@ def test_two_ranks_equal_one_process(config, awkward, tmp_path, launcher, option
 
 
 def test_a_bad_picture_on_one_rank_stops_all_with_one_message(config, awkward):
-    output = run_all(
-        command("train", "--config", saved(config(**awkward, micro_batch_size=1)), "--replication-factor", 2), status=1
-    )
+    output = replicated("train", "--config", saved(config(**awkward, micro_batch_size=1))).finish(status=1)
     assert output.count("row 13: the image") == 1
     assert "Traceback" not in output
 
@@ -101,34 +98,18 @@ def test_accelerate_launch_shares_a_stream_among_ranks_and_workers(config, tmp_p
     assert len(read_jsonl(tmp_path / "run/rejects.jsonl")) == 16
 
 
-def test_evaluation_gives_the_same_result_on_two_ranks(plm_folder, data_file, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    options = {"max_tokens": 600, "batch_size": 5, "max_new_tokens": 4, "precision": "fp32"}
-    one, two = (
-        evaluate(
-            EvaluateConfig(
-                model=plm_folder, data=data_file, predictions=tmp_path / name, replication_factor=ranks, **options
-            )
-        )
-        for name, ranks in (("one.jsonl", 1), ("two.jsonl", 2))
-    )
+def test_evaluation_gives_the_same_result_on_two_ranks(plm_folder, data_file, tmp_path):
+    options = {"model": plm_folder, "data": data_file, "max_tokens": 600, "batch_size": 5, "max_new_tokens": 4}
+    one = evaluate(EvaluateConfig(predictions=tmp_path / "one.jsonl", precision="fp32", **options))
+    settings = json.dumps(EvaluateConfig(predictions=tmp_path / "two.jsonl", **options).as_dict())
+    output = replicated("evaluate", "--config", settings).finish()
+    two = json.loads(output[output.index("{\n") : output.rindex("}") + 1])
     assert two == pytest.approx(one, rel=1e-5)
     assert read_jsonl(tmp_path / "two.jsonl") == read_jsonl(tmp_path / "one.jsonl")
 
 
 def test_plm_trainer_on_two_ranks_counts_each_row_once(plm_folder, data_file, tmp_path):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    run_all([*launcher, ROOT / "tests" / "trainer_rank.py", plm_folder, data_file, tmp_path / "two"])
+    run_ranks(2, ROOT / "tests" / "trainer_rank.py", plm_folder, data_file, tmp_path / "two")
     run(plm_folder, data_file, tmp_path / "one")
     one, two = (json.loads((tmp_path / name / "eval_results.json").read_text()) for name in ("one", "two"))
     assert (two["eval_rows"], two["eval_loss"]) == (12, pytest.approx(one["eval_loss"], rel=1e-4))
@@ -143,7 +124,7 @@ def test_sharded_ranks_equal_one_process_and_resume_its_checkpoint(config, data_
     (shutil.copytree(tmp_path / "one-full", tmp_path / "resumed") / "training_state.json").unlink()
     cases |= {"resumed": {"resume": True}, "half": {"precision": "fp16", "freeze": ["vision"]}}
     files = [saved(config(name, **common, **options)) for name, options in cases.items()]
-    run_all(*two_nodes(ROOT / "tests" / "sharded_rank.py", *files))
+    run_ranks(2, ROOT / "tests" / "sharded_rank.py", *files)
     for sharded, alone in (("full", "one-full"), ("resumed", "one-full"), ("lora", "one-lora")):
         assert_same_weights(tmp_path / sharded, tmp_path / alone, 2e-4)
         assert column(tmp_path / sharded, "eval_loss") == pytest.approx(column(tmp_path / alone, "eval_loss"), rel=1e-4)

@@ -5,12 +5,12 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
 import threading
 import time
 
 import pytest
-from helpers import assert_same_weights, command, read_jsonl, saved, turns, write_jsonl
+from helpers import assert_same_weights, read_jsonl, saved, turns, write_jsonl
+from processes import Python
 
 from hf_plm import UsageError, load_model, train
 
@@ -26,25 +26,13 @@ def with_dropout(plm_folder, tmp_path_factory):
 
 
 def start(settings, *flags):
-    return subprocess.Popen(
-        command("train", "--config", saved(settings), *flags),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+    return Python("-m", "hf_plm", "train", "--config", saved(settings), *flags)
 
 
 def wait_for(process, condition):
     while not condition():
-        assert process.poll() is None, process.stdout.read()
+        assert process.is_running(), process.finish()
         time.sleep(0.001)
-
-
-def finish(process, status=0):
-    output, _ = process.communicate(timeout=240)
-    assert process.returncode == status, output
-    return output
 
 
 def losses(folder):
@@ -78,10 +66,10 @@ def test_killed_while_saving_in_the_second_epoch(config, with_dropout, tmp_path,
     whole, cut = start(config("whole", **options)), start(config("cut", **options))
     wait_for(cut, (tmp_path / "cut/.checkpoint-5.partial").exists)
     os.killpg(cut.pid, signal.SIGKILL)
-    finish(cut, -signal.SIGKILL)
+    cut.finish(-signal.SIGKILL)
     assert not (tmp_path / "cut/model.safetensors").exists()
-    assert ", from step " in finish(start(config("cut", **options), "--resume"))
-    finish(whole)
+    assert ", from step " in start(config("cut", **options), "--resume").finish()
+    whole.finish()
     assert_same_run(tmp_path)
     assert sorted(path.name for path in (tmp_path / "cut").glob("*checkpoint*")) == ["checkpoint-11", "checkpoint-12"]
 
@@ -92,7 +80,7 @@ def test_a_signal_to_the_whole_group_saves_then_exits(config, with_dropout, tmp_
     cut = start(config("cut", **options))
     wait_for(cut, lambda: (tmp_path / "cut/metrics.jsonl").exists() and (tmp_path / "cut/metrics.jsonl").stat().st_size)
     os.killpg(cut.pid, number)
-    output = finish(cut, 128 + number)
+    output = cut.finish(128 + number)
     assert "Add --resume to go on" in output
     assert "Traceback" not in output
     train(config("whole", **options))
