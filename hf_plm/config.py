@@ -2,13 +2,14 @@
 
 import inspect
 import os
+import re
 import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias, TypeVar
 
 from hf_plm.conversation import FORMAT_NAMES, OVERFLOWS, TILINGS
-from hf_plm.errors import UsageError, require_at_least, require_choice
+from hf_plm.errors import UsageError, quoted, require_at_least, require_choice
 from hf_plm.storage import JsonDict, PathLike, expand_user
 
 T = TypeVar("T")
@@ -26,6 +27,12 @@ TASKS = {
 
 PARTS = ("vision", "projector", "language")
 RANDOM_DATA = "random"
+OPTIMIZERS = ("adamw", "adamw_8bit")
+SAVE_DTYPES = ("fp32", "bf16")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+PRECISION_HELP = "The arithmetic; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU."
+FOUR_BIT_HELP = "Hold the language model's frozen layers in 4 bits, as QLoRA does; it needs bitsandbytes."
+_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 def setting(
@@ -202,11 +209,8 @@ class BatchConfig(OnErrorConfig):
     packing: bool = setting(True, "Join a microbatch's rows without padding.", tasks=_SFT)
     share_prefix: bool = setting(False, "Compute a picture once for all the rows that ask about it.", tasks=_SFT)
     max_group_size: int | None = setting(None, "The most rows that share one prefix.", tasks=_SFT, at_least=1)
-    precision: str = setting(
-        "auto",
-        "The arithmetic; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU.",
-        choices=("auto", "fp32", "bf16", "fp16"),
-    )
+    precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
+    load_in_4bit: bool = setting(False, FOUR_BIT_HELP, tasks=_SFT)
     num_workers: int | None = setting(
         None, "Processes that load pixels, for each rank; by default, from the cores.", at_least=0, may_change=True
     )
@@ -290,17 +294,32 @@ class TrainConfig(BatchConfig):
     weight_decay: float = setting(0.01, "AdamW's decay, for matrices alone.", at_least=0)
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
     freeze: list[str] | None = setting(None, "Parts that are not trained.", tasks=_SFT, choices=PARTS)
-    lora_rank: int = setting(
-        0, "Train LoRA adapters of this rank in the language model, and the projector.", tasks=_SFT, at_least=0
+    optimizer: str = setting(
+        "adamw", "adamw_8bit keeps its state in a quarter of the memory; it needs bitsandbytes.", choices=OPTIMIZERS
     )
+    lora_rank: int = setting(0, "Train LoRA adapters of this rank, and the projector.", tasks=_SFT, at_least=0)
+    lora_targets: list[str] | None = setting(
+        None, "The parts that get adapters; by default, language.", tasks=_SFT, choices=("language", "vision")
+    )
+    lora_dropout: float = setting(0.0, "The dropout on each adapter's input.", tasks=_SFT, at_least=0)
     lora_alpha: float | None = setting(None, "LoRA's alpha; by default, twice the rank.", tasks=_SFT, at_least=1e-09)
     seed: int = setting(0, "Decides the order of the data, new weights and dropout.", at_least=0)
 
     auto_loss_scaling: bool = setting(False, "Train in fp16, with automatic loss scaling.")
-    activation_checkpointing: bool = setting(
-        False, "Compute activations again in the backward pass, to save memory.", may_change=True
+    activation_checkpointing: bool | None = setting(
+        None,
+        "Recompute activations in the backward pass, to save memory; by default, in only as many layers as must.",
+        may_change=True,
     )
-    fsdp: bool = setting(False, "Shard weights, gradients and optimizer state among GPUs, with FSDP2.", may_change=True)
+    max_memory: str | None = setting(
+        None,
+        "The memory of each device, as in 22GiB; by default, what is free. With data random, only estimate.",
+        tasks=_SFT,
+        may_change=True,
+    )
+    fsdp: bool = setting(
+        False, "Shard weights, gradients and optimizer state among the ranks, with FSDP2.", may_change=True
+    )
 
     log_every: int = setting(
         1, "Steps between printed lines; metrics.jsonl gets every step.", at_least=1, may_change=True
@@ -311,6 +330,9 @@ class TrainConfig(BatchConfig):
     )
     save_every: int = setting(
         500, "Steps between checkpoints; 0 for none but on a signal.", at_least=0, may_change=True
+    )
+    save_dtype: str = setting(
+        "fp32", "The final model's dtype. Checkpoints keep float32.", choices=SAVE_DTYPES, may_change=True
     )
     keep_checkpoints: int = setting(
         2, "How many of the latest checkpoints to keep, beside the best.", at_least=1, may_change=True
@@ -338,6 +360,7 @@ class TrainConfig(BatchConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.freeze = _as_list(self.freeze)
+        self.lora_targets = _as_list(self.lora_targets)
         self.report_to = _as_list(self.report_to)
         self._check_values()
         self._check_combinations()
@@ -347,9 +370,12 @@ class TrainConfig(BatchConfig):
             tasks = item.metadata["tasks"]
             if tasks and self.task not in tasks and getattr(self, item.name) != item.default:
                 raise UsageError(f"{item.name} does not apply to the task {self.task}. Leave it out.")
-        for name in ("eval_share", "final_rate_share", "min_crop_share", "label_smoothing", "mask_share"):
-            if getattr(self, name) > 1 or (name == "eval_share" and self.eval_share == 1):
+        below_one = ("eval_share", "lora_dropout")
+        for name in (*below_one, "final_rate_share", "min_crop_share", "label_smoothing", "mask_share"):
+            if getattr(self, name) > 1 or (name in below_one and getattr(self, name) == 1):
                 raise UsageError(f"{name} is {getattr(self, name)}. It is a share, between 0 and 1.")
+        if self.max_memory is not None:
+            parse_memory(self.max_memory)
 
     def _check_combinations(self) -> None:
         frozen = set(self.freeze or ())
@@ -361,10 +387,17 @@ class TrainConfig(BatchConfig):
             raise _conflict("eval_share and streaming")
         if self.auto_loss_scaling and self.precision in ("fp32", "bf16"):
             raise _conflict(f"auto_loss_scaling, which means fp16, and precision {self.precision}")
-        if self.lora_rank and "language" in frozen:
-            raise _conflict("lora_rank and freezing the language model")
+        if self.fsdp and (self.load_in_4bit or self.optimizer == "adamw_8bit"):
+            raise _conflict("fsdp and load_in_4bit or adamw_8bit, whose tensors cannot be sharded")
+        if not self.lora_rank and (self.lora_targets or self.lora_dropout):
+            raise UsageError("lora_targets and lora_dropout do nothing without lora_rank. Set it, or leave them out.")
+        if self.load_in_4bit and not self.lora_rank and "language" not in frozen:
+            raise UsageError("4-bit weights cannot be trained. With load_in_4bit, set lora_rank or freeze language.")
+        for part in self.lora_parts:
+            if part in frozen:
+                raise _conflict(f"lora_rank and freezing the {part} model")
         if self.lora_rank:
-            frozen.add("vision")
+            frozen |= {"vision", "language"} - set(self.lora_parts)
         if frozen == set(PARTS):
             raise UsageError("Every part is frozen, so there is nothing to train. Take one out of freeze.")
         for part in frozen - {"language"}:
@@ -380,9 +413,22 @@ class TrainConfig(BatchConfig):
         """Whether this is a run on random data, to see if it fits."""
         return isinstance(self.data, str | list) and self.data in (RANDOM_DATA, [RANDOM_DATA])
 
+    @property
+    def lora_parts(self) -> list[str]:
+        """The parts that get adapters; none without `lora_rank`."""
+        return (self.lora_targets or ["language"]) if self.lora_rank else []
+
     def fixed_settings(self) -> JsonDict:
         """Those that decide the result, and so may not change when the run is resumed."""
         return {item.name: getattr(self, item.name) for item in fields(self) if not item.metadata["may_change"]}
+
+
+def parse_memory(size: str) -> int:
+    """The bytes in a size such as `22GiB` or `24GB`."""
+    match = re.fullmatch(r"(\d+\.?\d*) *([kmg]i?b)", str(size).strip().lower())
+    if not match:
+        raise UsageError(f"max_memory is {quoted(size)}. Give a number and a unit, as in 22GiB or 24GB.")
+    return int(float(match[1]) * _BYTES[match[2]])
 
 
 def _as_list(names: str | Iterable[str] | None) -> list[str] | None:

@@ -1,7 +1,7 @@
 """Real processes that start at once: they are forked from a server that has done the slow imports.
 
-They have their own ids, process groups, signals and exit statuses. They skip Python's start and shutdown, so each
-launcher also has one test that starts new interpreters.
+They have their own ids, process groups, signals and exit statuses. They skip Python's start and shutdown, which the
+test of an interrupted launcher covers with new interpreters.
 """
 
 import multiprocessing
@@ -75,7 +75,7 @@ def _run(arguments, environment):
     status = 0
     try:
         if arguments[0] == "-m":
-            sys.argv = arguments[1:]
+            sys.argv = list(arguments[1:])
             runpy.run_module(arguments[1], run_name="__main__")
         else:
             sys.argv = arguments
@@ -91,12 +91,12 @@ def _run(arguments, environment):
 
 
 class _ForkingPopen(subprocess.Popen):
-    """So that the ranks of `replication_factor` start at once too, as children of their launcher."""
+    """So that the ranks that a launcher starts are forked too, as its children."""
 
     def _execute_child(self, arguments, executable, preexec_fn, close_fds, pass_fds, cwd, environment, *others):
-        if arguments[:3] != [sys.executable, "-m", "hf_plm"]:
+        if arguments[0] != sys.executable or "hf_plm" not in arguments[:4]:
             super()._execute_child(arguments, executable, preexec_fn, close_fds, pass_fds, cwd, environment, *others)
             return
         self.pid, self._child_created = os.fork(), True
         if not self.pid:
-            _run(arguments[1:], environment)
+            _run(arguments[arguments.index("-m") :], environment)

@@ -107,8 +107,9 @@ def test_a_setting_that_is_newer_than_a_checkpoint_must_be_at_its_default(cli, s
     ],
 )
 def test_a_later_format_is_refused(cli, stored, record):
-    edit(record, lambda values: values | {"format_version": 2})
-    assert f"{record} has format version 2, from a newer hf_plm" in resume(cli, "lora", status=1)
+    version = 3 if record.endswith("training_state.json") else 2  # Sharded checkpoints have 2.
+    edit(record, lambda values: values | {"format_version": version})
+    assert f"{record} has format version {version}, from a newer hf_plm" in resume(cli, "lora", status=1)
 
 
 def orders():

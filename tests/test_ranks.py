@@ -1,10 +1,6 @@
 """Several real processes on the CPU, over loopback."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 from helpers import ROOT, assert_same_weights, read_jsonl, saved, turns, write_jsonl
@@ -18,24 +14,14 @@ def replicated(*arguments):
     return Python("-m", "hf_plm", *arguments, "--replication-factor", 2, CUDA_VISIBLE_DEVICES="")
 
 
-def run_all(*commands):
-    """In new interpreters."""
-    options = {
-        "stdout": subprocess.PIPE,
-        "stderr": subprocess.STDOUT,
-        "text": True,
-        # With bars on, each rank that prepares the data itself shows one.
-        "env": os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_DISABLE_PROGRESS_BARS": "0"},
-    }
-    processes = [subprocess.Popen(list(map(str, one)), **options) for one in commands]
-    output = "".join(process.communicate(timeout=300)[0] for process in processes)
-    assert [process.returncode for process in processes] == [0] * len(commands), output
-    return output
+def run_launchers(*commands):
+    launchers = [Python(*command, CUDA_VISIBLE_DEVICES="") for command in commands]
+    return "".join(launcher.finish() for launcher in launchers)
 
 
 def two_nodes(*program):
     """Two torchrun launchers, each with one rank."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
+    launcher = ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return [[*launcher, "--node-rank", node, *program] for node in range(2)]
 
@@ -65,7 +51,7 @@ def test_two_ranks_equal_one_process(config, awkward, tmp_path, launcher, option
     if launcher == "replication":
         output = replicated("train", "--config", file).finish()
     else:
-        output = run_all(*two_nodes("-m", "hf_plm", "train", "--config", file))
+        output = run_launchers(*two_nodes("-m", "hf_plm", "train", "--config", file))
     train(config("one", **options, gradient_accumulation=2))
     for name in ("rows", "loss", "grad_norm", "eval_loss"):
         assert column(tmp_path / "two", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-4)
@@ -91,9 +77,9 @@ def test_accelerate_launch_shares_a_stream_among_ranks_and_workers(config, tmp_p
         data=data, streaming=True, stream_buffer=12, num_workers=2, training_steps=2, max_tokens=4000, on_error="skip"
     )
     # With no GPU in sight, accelerate's several-GPU launcher starts CPU ranks.
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
+    launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
     launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    assert "on 2 × cpu" in run_all([*launcher, "-m", "hf_plm", "train", "--config", saved(settings)])
+    assert "on 2 × cpu" in run_launchers([*launcher, "-m", "hf_plm", "train", "--config", saved(settings)])
     assert sum(column(tmp_path / "run", "rows")) == 32
     assert len(read_jsonl(tmp_path / "run/rejects.jsonl")) == 16
 
@@ -114,18 +100,3 @@ def test_plm_trainer_on_two_ranks_counts_each_row_once(plm_folder, data_file, tm
     one, two = (json.loads((tmp_path / name / "eval_results.json").read_text()) for name in ("one", "two"))
     assert (two["eval_rows"], two["eval_loss"]) == (12, pytest.approx(one["eval_loss"], rel=1e-4))
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
-
-
-def test_sharded_ranks_equal_one_process_and_resume_its_checkpoint(config, data_file, tmp_path):
-    common = {"micro_batch_size": 1, "save_every": 4, "eval_data": data_file, "sample_answers": 0}
-    cases = {"full": {"activation_checkpointing": True}, "lora": {"lora_rank": 2}}
-    for name, options in cases.items():
-        train(config(f"one-{name}", **common, **options, gradient_accumulation=2))
-    (shutil.copytree(tmp_path / "one-full", tmp_path / "resumed") / "training_state.json").unlink()
-    cases |= {"resumed": {"resume": True}, "half": {"precision": "fp16", "freeze": ["vision"]}}
-    files = [saved(config(name, **common, **options)) for name, options in cases.items()]
-    run_ranks(2, ROOT / "tests" / "sharded_rank.py", *files)
-    for sharded, alone in (("full", "one-full"), ("resumed", "one-full"), ("lora", "one-lora")):
-        assert_same_weights(tmp_path / sharded, tmp_path / alone, 2e-4)
-        assert column(tmp_path / sharded, "eval_loss") == pytest.approx(column(tmp_path / alone, "eval_loss"), rel=1e-4)
-    assert column(tmp_path / "half", "loss")[0] == pytest.approx(column(tmp_path / "full", "loss")[0], rel=1e-2)

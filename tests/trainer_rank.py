@@ -2,12 +2,28 @@
 
 import sys
 
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from transformers import TrainingArguments
 
 from hf_plm import PLMProcessor, PLMTrainer, load_model, prepare_dataset
 
 
-def run(model_folder, data_file, output_dir):
+def turn_on_fsdp2(trainer):
+    """accelerate offers it only on GPUs, so its state is set by hand; the sharding itself is accelerate's."""
+    state = trainer.accelerator.state
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["LlamaDecoderLayer"],
+        reshard_after_forward=True,
+        cpu_ram_efficient_loading=False,
+        state_dict_type="FULL_STATE_DICT",
+    )
+    state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+    trainer.is_fsdp_enabled = True
+
+
+def run(model_folder, data_file, output_dir, fsdp=False):
     processor = PLMProcessor.from_pretrained(model_folder)
     examples = prepare_dataset(data_file, processor)
     args = TrainingArguments(
@@ -29,6 +45,8 @@ def run(model_folder, data_file, output_dir):
         max_tokens=400,
         compute_metrics=lambda prediction: {"rows": len(prediction.label_ids)},
     )
+    if fsdp:
+        turn_on_fsdp2(trainer)
     trainer.train()
     trainer.save_metrics("eval", trainer.evaluate())
     trainer.save_model()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hf_plm.batching.batch import PackedBatch, Packing
+from hf_plm.batching.shared_memory import share_or_explain
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import DataError
 from hf_plm.media.images import empty_tiles
@@ -94,7 +95,8 @@ class PLMCollator:
             inputs |= {"position_ids": batch.position_ids, "use_cache": False}
         inputs["labels"] = labels
         if len(batch.tiles):
-            inputs["pixel_values"] = self.processor.normalize(batch.tiles).unsqueeze(0)
+            inputs["pixel_values"] = pixels = self.processor.normalize(batch.tiles).unsqueeze(0)
+            share_or_explain(pixels)
         return inputs
 
     def pack(

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from hf_plm.batching.batch import Batch
 from hf_plm.batching.planning import Step
+from hf_plm.batching.shared_memory import for_main_process
 from hf_plm.processor.example import Row
 from hf_plm.storage import JsonDict
 
@@ -36,6 +37,7 @@ class ParallelLayout:
     num_workers: int = 0
     pin_memory: bool = False
     seed: int = 0
+    is_sharded: bool = False
 
     @property
     def num_slots(self) -> int:
@@ -120,7 +122,7 @@ def load_in_workers(
         dataset,
         batch_size=None,
         sampler=requests,
-        collate_fn=_unchanged,
+        collate_fn=for_main_process,
         num_workers=layout.num_workers,
         pin_memory=layout.pin_memory,
         prefetch_factor=prefetch_factor,
@@ -134,10 +136,6 @@ def load_in_workers(
         # Left to the end of the process, workers would be sent the SIGTERM that they ignore. There is no public way.
         if hasattr(iterator, "_shutdown_workers"):
             iterator._shutdown_workers()
-
-
-def _unchanged(item: T) -> T:
-    return item
 
 
 def _ignore_signals(worker_id: int) -> None:

@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from hf_plm.config import Config, DataConfig, ModelConfig, OnErrorConfig, setting
+from hf_plm.config import (
+    FOUR_BIT_HELP,
+    PRECISION_HELP,
+    PRECISIONS,
+    SAVE_DTYPES,
+    Config,
+    DataConfig,
+    ModelConfig,
+    OnErrorConfig,
+    setting,
+)
 
 
 @dataclass(kw_only=True)
@@ -32,6 +42,8 @@ class GenerateConfig(ModelConfig):
     system: str | None = setting(None, "System text in place of the default.")
     max_new_tokens: int = setting(256, "The longest answer.", at_least=1)
     temperature: float = setting(0.0, "Sample at this temperature; 0 takes the likeliest token.", at_least=0)
+    precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
+    load_in_4bit: bool = setting(False, FOUR_BIT_HELP)
     steps: int = setting(8, "For a masked model: the rounds in which masks are filled.", at_least=1)
     seed: int = setting(0, "Decides what is sampled.", at_least=0)
 
@@ -49,3 +61,4 @@ class ConvertConfig(Config):
     source: str | None = setting(None, "A folder or Hub name, in Meta's layout or transformers'.", is_path=True)
     target: str | None = setting(None, "A new folder.", is_path=True)
     to: str | None = setting(None, "The layout to write; by default, the other one.", choices=("meta", "transformers"))
+    dtype: str | None = setting(None, "The dtype to write; by default, the source's.", choices=SAVE_DTYPES)

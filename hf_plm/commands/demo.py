@@ -18,6 +18,7 @@ from hf_plm.commands.evaluate import evaluate
 from hf_plm.commands.train import train
 from hf_plm.config import EvaluateConfig, TrainConfig
 from hf_plm.errors import UsageError, escape
+from hf_plm.models.precision import cpu_supports
 from hf_plm.storage import JsonDict, require_empty
 
 CLASSES = ("T-shirt", "Trousers", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -44,7 +45,7 @@ def run(config: DemoConfig) -> int:
         "pooling_ratio": 4,
         "tiling": "vanilla",
     }
-    precision = "bf16" if not torch.cuda.is_available() and _cpu_has_bf16() else "auto"
+    precision = "bf16" if not torch.cuda.is_available() and cpu_supports(torch.bfloat16) else "auto"
 
     def accuracy(when: str, model: JsonDict) -> str:
         predictions = str(folder / f"{when}.jsonl")
@@ -128,11 +129,6 @@ def _download(*models: str) -> None:
                 f"The demo cannot fetch {model} ({type(error).__name__}). Where the Hub can be reached, run{commands}\n"
                 f"then copy the folders here and run\n  hf-plm demo --model {folders[0]} --vision-model {folders[1]}"
             ) from None
-
-
-def _cpu_has_bf16() -> bool:
-    """Elsewhere bf16 is emulated, and slower than float32."""
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
 
 
 def _as_typed(command: list[str]) -> str:

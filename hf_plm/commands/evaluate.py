@@ -26,17 +26,18 @@ from hf_plm.errors import DataError, UsageError
 from hf_plm.generation.answers import Question, generate_answers, last_questions
 from hf_plm.generation.scores import SCORES, score_answer
 from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.precision import fast_products
 from hf_plm.processes import is_main_process
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Row
 from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import eval_loader
-from hf_plm.tasks.loading import load_plm, load_processor
+from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.tasks.sft.data import ConversationCollator
-from hf_plm.training.distributed import main_process_first, parallel_layout, start_accelerator
+from hf_plm.training.distributed import compute_dtype, main_process_first, parallel_layout, start_accelerator
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loss import next_token_loss
-from hf_plm.training.model_setup import cast_frozen_to_bf16
+from hf_plm.training.model_setup import require_bitsandbytes
 from hf_plm.training.step import evaluate_loss, with_progress
 from hf_plm.training.task import ModelWithLoss
 
@@ -74,23 +75,24 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     predictions = Path(config.predictions)
     if config.generate:
         _require_replaceable(predictions)
+    if config.load_in_4bit:
+        require_bitsandbytes("load_in_4bit")
     if should_launch(config):
         return launch("evaluate", config)
     accelerator = start_accelerator(config.precision)
+    dtype = compute_dtype(accelerator)
     rejects = predictions.with_suffix(".rejects.jsonl")
     with main_process_first(accelerator):
         processor = load_processor(config, for_weights=True)
         options, quiet = ReadOptions.from_config(config), not accelerator.is_main_process
         datasets = [load_examples([source], processor, options, rejects, quiet).examples for source in sources]
-        model = load_plm(config, processor).requires_grad_(False).eval()
-    if accelerator.mixed_precision == "bf16":
-        cast_frozen_to_bf16(model)
-    model.to(accelerator.device)
+        model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
     layout = parallel_layout(accelerator, config)
     evaluation = _Evaluation(accelerator, layout, config, model, processor, concatenate_datasets(datasets))
-    results = evaluation.losses(rejects)
+    with fast_products(accelerator.device, dtype):
+        results = evaluation.losses(rejects)
+        records = evaluation.answers() if config.generate else []
     if config.generate:
-        records = evaluation.answers()
         if accelerator.is_main_process:
             predictions.parent.mkdir(parents=True, exist_ok=True)
             with predictions.open("w", encoding="utf-8") as stream:

@@ -1,6 +1,7 @@
 """`generate`: answers from Python, and one streamed to the terminal."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from transformers import AutoTokenizer, PerceptionLMForConditionalGeneration, TextStreamer
@@ -15,10 +16,12 @@ from hf_plm.data.sources import DataSource, ReadOptions
 from hf_plm.decoding import masked_decode
 from hf_plm.errors import DataError, UsageError, escape, require_at_least
 from hf_plm.generation.answers import encode_prompts, generate_answers
+from hf_plm.models.precision import DTYPES, fast_products, resolve_precision
 from hf_plm.processor import PLMProcessor
 from hf_plm.storage import PathLike
-from hf_plm.tasks.loading import load_plm, load_processor
+from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.tasks.masked_lm import is_masked_model, load_masked_model
+from hf_plm.training.model_setup import require_bitsandbytes
 
 
 def generate(
@@ -81,10 +84,12 @@ def _parse_questions(
 
 def run(config: GenerateConfig) -> int:
     source, question = required(config.model, "model"), required(config.prompt, "prompt")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if is_masked_model(source):
         print(escape(_fill_masks(config, source, question, device)))
         return 0
+    if config.load_in_4bit:
+        require_bitsandbytes("load_in_4bit")
     processor = load_processor(config, for_weights=True)
     row = {name: getattr(config, name) for name in ("image", "video", "start_time", "end_time", "system")}
     (conversation,) = _parse_questions([{"question": question, **row}], None)
@@ -94,11 +99,13 @@ def run(config: GenerateConfig) -> int:
         if error.cause.startswith("unreadable"):  # Its remedy speaks of rows.
             error.remedy = "Give pictures with --image, and a video with --video."
         raise
-    model = load_plm(config, processor, dtype="auto" if device == "cuda" else torch.float32).to(device)
+    dtype = DTYPES[resolve_precision(config.precision)]
+    model = load_for_inference(config, processor, device, dtype, config.load_in_4bit)
     torch.manual_seed(config.seed)
     sampling = {"do_sample": True, "temperature": config.temperature} if config.temperature else {}
     streamer = _EscapingStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    generate_answers(model, processor, prompts, config.max_new_tokens, streamer=streamer, **sampling)
+    with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype), fast_products(device, dtype):
+        generate_answers(model, processor, prompts, config.max_new_tokens, streamer=streamer, **sampling)
     return 0
 
 
@@ -107,9 +114,11 @@ class _EscapingStreamer(TextStreamer):
         super().on_finalized_text(escape(text), stream_end)
 
 
-def _fill_masks(config: GenerateConfig, source: str, prompt: str, device: str) -> str:
+def _fill_masks(config: GenerateConfig, source: str, prompt: str, device: torch.device) -> str:
     if config.image or config.video:
         raise UsageError(f"{source} is a masked language model, and takes no pictures. Leave them out.")
+    if config.load_in_4bit or config.precision not in ("auto", "fp32"):
+        raise UsageError(f"{source} is a masked model, and runs in float32. Leave out precision and load_in_4bit.")
     tokenizer = AutoTokenizer.from_pretrained(source)
     ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
     if tokenizer.mask_token_id not in ids:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from transformers import PreTrainedModel
 from hf_plm.batching.batch import Batch
 from hf_plm.config import TASKS, TrainConfig, required
 from hf_plm.errors import UsageError
+from hf_plm.models.adapters import load_adapter
+from hf_plm.models.precision import DTYPES
 from hf_plm.run_folder import (
     ADAPTER_FOLDER,
     STATE_FILE,
@@ -25,10 +28,18 @@ from hf_plm.run_folder import (
 )
 from hf_plm.tasks.base import TaskContext
 from hf_plm.training.checkpoint import StateKey, TrainingState, load_weights
-from hf_plm.training.distributed import main_process_first, parallel_layout, start_accelerator, sync_errors
+from hf_plm.training.distributed import (
+    compute_dtype,
+    launcher_asks_for_fsdp,
+    main_process_first,
+    parallel_layout,
+    start_accelerator,
+    sync_errors,
+)
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
 from hf_plm.training.memory import explain_out_of_memory
+from hf_plm.training.model_setup import ModelSetup, require_bitsandbytes
 from hf_plm.training.task import Processor, Task, TrainResult
 
 logger = logging.getLogger(__name__)
@@ -72,7 +83,13 @@ def train(
         required(config.model, "model")
     if (model is None) != (processor is None):
         raise UsageError("Give both model and processor, or neither.")
+    if launcher_asks_for_fsdp():
+        config = replace(config, fsdp=True)
     output_dir = None if config.is_dry_run else Path(required(config.output_dir, "output_dir"))
+    if config.is_dry_run and config.max_memory:
+        return import_module(TASKS[config.task]).estimate(config, model, processor)
+    if config.load_in_4bit or config.optimizer == "adamw_8bit":
+        require_bitsandbytes("load_in_4bit" if config.load_in_4bit else "The optimizer adamw_8bit")
     if should_launch(config):
         return launch("train", config, in_memory=model is not None)
     if missing_trackers := set(config.report_to or ()) - {str(name) for name in get_available_trackers()}:
@@ -80,7 +97,7 @@ def train(
         raise UsageError(f"report_to names {names}, which is no installed tracker. Install it with pip.")
 
     trackers = {"log_with": config.report_to, "project_dir": output_dir} if output_dir else {}
-    accelerator = start_accelerator("fp16" if config.auto_loss_scaling else config.precision, config.fsdp, **trackers)
+    accelerator = start_accelerator("fp16" if config.auto_loss_scaling else config.precision, **trackers)
     with ExitStack() as stack, explain_out_of_memory(config):
         with sync_errors():
             if output_dir and accelerator.is_main_process:
@@ -97,6 +114,9 @@ def _train(
     stack: ExitStack,
 ) -> TrainResult:
     layout = parallel_layout(accelerator, config, config.gradient_accumulation, config.seed)
+    layout = replace(layout, is_sharded=config.fsdp and layout.world_size > 1)
+    if config.fsdp and not layout.is_sharded:
+        logger.warning("fsdp has nothing to shard among, with one rank. For several, set replication_factor.")
     settings = config.fixed_settings() | {StateKey.MICROBATCHES_PER_STEP: layout.num_slots}
     checkpoint = None
     if output_dir and config.resume:  # A finished run has its state at the top.
@@ -110,12 +130,13 @@ def _train(
         layout=layout,
         output_dir=output_dir,
         exit_stack=stack,
-        is_sharded=accelerator.is_fsdp2,
-        is_resumed=checkpoint is not None,
-        returns_model=model is not None and not accelerator.is_fsdp2,
+        checkpoint=checkpoint,
+        device=accelerator.device,
+        dtype=compute_dtype(accelerator),
+        returns_model=model is not None and not layout.is_sharded,
     )
     if model is not None and context.returns_model:
-        stack.enter_context(_restoring(model))
+        stack.enter_context(_restoring(model, DTYPES[config.save_dtype]))
     torch.manual_seed(config.seed)
     build = import_module(TASKS[config.task]).build
     with main_process_first(accelerator):
@@ -126,8 +147,10 @@ def _train(
         state.require_same_fingerprints(fingerprints, checkpoint)
         if checkpoint == output_dir:
             accelerator.print(f"The run in {output_dir} is already finished.")
-            if context.returns_model:
-                load_weights(task.model, checkpoint / ADAPTER_FOLDER if config.lora_rank else checkpoint)
+            if context.returns_model and config.lora_rank:
+                load_adapter(task.model, str(checkpoint / ADAPTER_FOLDER))
+            elif context.returns_model:
+                load_weights(task.model.float(), checkpoint)
             return TrainResult(output_dir, state.step, latest_values(read_metrics(checkpoint)))
     elif config.resume and accelerator.is_main_process:
         logger.warning("%s holds no checkpoint, so the run starts from step 0.", output_dir)
@@ -141,15 +164,19 @@ def _train(
         for tracker in accelerator.trackers:
             stack.callback(tracker.finish)
     stack.callback(accelerator.free_memory)
-    return Loop(accelerator, config, task, layout, state, checkpoint, output_dir).run()
+    setup = ModelSetup(task.model, context.device, context.dtype)
+    if context.returns_model:
+        stack.callback(setup.restore)
+    return Loop(accelerator, config, task, setup, layout, state, checkpoint, output_dir).run()
 
 
 @contextmanager
-def _restoring(model: torch.nn.Module) -> Iterator[None]:
-    """Leave the caller's model in float32, and frozen as it came, so that a later run does not inherit `freeze`."""
+def _restoring(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Leave the caller's model in the saved dtype, and frozen as it came: a later run must not inherit `freeze`."""
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     try:
         yield
     finally:
-        for name, parameter in model.float().named_parameters():
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(dtype)
             parameter.requires_grad_(name not in frozen)

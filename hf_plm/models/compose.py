@@ -54,9 +54,9 @@ def compose_model(
 
 
 def join_models(
-    language_model: str, vision_model: str, processor: PLMProcessor, seed: int
+    language_model: str, vision_model: str, processor: PLMProcessor, seed: int, dtype: torch.dtype | str = torch.float32
 ) -> PerceptionLMForConditionalGeneration:
-    """The model for a processor from `compose_processor`."""
+    """The model for a processor from `compose_processor`. `dtype` is the language model's; the rest is float32."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         # A classifier's checkpoint has no pooler, and PLM reads the tower below it.
@@ -64,20 +64,9 @@ def join_models(
             AutoModel, vision_model, optional=("pooler",), config=_tower_config(vision_model), dtype=torch.float32
         )
         has_class_token = _fit_tower(tower, vision_model, processor)
-        width = tower.timm_model.embed_dim if hasattr(tower, "timm_model") else tower.config.hidden_size
-        tower.config.model_args = {**(getattr(tower.config, "model_args", None) or {}), "embed_dim": width}
-
-        causal = load_strictly(AutoModelForCausalLM, language_model, optional=(), dtype=torch.float32)
+        causal = load_strictly(AutoModelForCausalLM, language_model, optional=(), dtype=dtype)
         _grow_embeddings(causal, len(processor.tokenizer))
-        config = PerceptionLMConfig(
-            text_config=causal.config,
-            vision_config=tower.config,
-            vision_use_cls_token=has_class_token,
-            projector_pooling_ratio=processor.pooling_ratio,
-            image_token_id=processor.tokenizer.image_token_id,
-            video_token_id=processor.tokenizer.video_token_id,
-            dtype=torch.float32,
-        )
+        config = _joined_config(causal.config, tower, has_class_token, processor)
         with torch.device("meta"):
             model = PerceptionLMForConditionalGeneration(config)
         model.model.multi_modal_projector = PerceptionLMMultiModalProjector(config)
@@ -87,6 +76,31 @@ def join_models(
     model.generation_config = GenerationConfig(bos_token_id=processor.tokenizer.bos_token_id)
     set_stop_tokens(model, processor)
     return model.eval()
+
+
+def composed_config(language_model: str, vision_model: str, processor: PLMProcessor) -> PerceptionLMConfig:
+    """The config that `join_models` gives, without loading any weights."""
+    with torch.device("meta"):
+        tower = AutoModel.from_config(_tower_config(vision_model))
+    text = _config(language_model)
+    text.vocab_size = max(text.vocab_size, len(processor.tokenizer))
+    return _joined_config(text, tower, _fit_tower(tower, vision_model, processor), processor)
+
+
+def _joined_config(
+    text: PreTrainedConfig, tower: PreTrainedModel, has_class_token: bool, processor: PLMProcessor
+) -> PerceptionLMConfig:
+    width = tower.timm_model.embed_dim if hasattr(tower, "timm_model") else tower.config.hidden_size
+    tower.config.model_args = {**(getattr(tower.config, "model_args", None) or {}), "embed_dim": width}
+    return PerceptionLMConfig(
+        text_config=text,
+        vision_config=tower.config,
+        vision_use_cls_token=has_class_token,
+        projector_pooling_ratio=processor.pooling_ratio,
+        image_token_id=processor.tokenizer.image_token_id,
+        video_token_id=processor.tokenizer.video_token_id,
+        dtype=torch.float32,
+    )
 
 
 def compose_processor(language_model: str, vision_model: str, **settings: Any) -> PLMProcessor:
@@ -143,6 +157,8 @@ def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
     """New tokens start at the mean of the old, so that none of them is ever the likeliest before it is trained."""
     known = model.get_input_embeddings().num_embeddings
     if size > known:
+        model.get_input_embeddings().float()  # so that the mean is not rounded
+        model.get_output_embeddings().float()
         model.resize_token_embeddings(size, mean_resizing=False)
         for table in (model.get_input_embeddings().weight.data, model.get_output_embeddings().weight.data):
             table[known:] = table[:known].mean(0)

@@ -1,18 +1,20 @@
 """Opening a PLM, in either layout or as a LoRA adapter."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
+from transformers import GenerationConfig, PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
 from hf_plm.errors import UsageError
 from hf_plm.hub import HUB_OPTIONS, HubOptions, find_meta_checkpoint, read_json
-from hf_plm.models.adapters import base_of, merge_adapter
+from hf_plm.models.adapters import attach_adapter, base_of
 from hf_plm.models.meta_layout import read_meta_checkpoint
 from hf_plm.models.meta_params import config_from_params
+from hf_plm.models.sharded import is_sharded_checkpoint, read_sharded_weights
 from hf_plm.models.weights import load_strictly
 from hf_plm.run_folder import require_finished
-from hf_plm.storage import PathLike, expand_user
+from hf_plm.storage import JsonDict, PathLike, expand_user
 
 
 def load_model(
@@ -22,7 +24,7 @@ def load_model(
     pooling_ratio: int | None = None,
     **options: Any,
 ) -> PerceptionLMForConditionalGeneration:
-    """Load a PLM in transformers' layout or Meta's, or a LoRA adapter merged into its base.
+    """Load a PLM in transformers' layout or Meta's, a sharded checkpoint, or a LoRA adapter merged into its base.
 
     Args:
         source (`str` or `os.PathLike`): A folder or a Hub name.
@@ -48,12 +50,15 @@ def load_model(
     if _has_own_config(source, hub_options):
         if pooling_ratio:
             options["projector_pooling_ratio"] = pooling_ratio
+        folder = Path(source, options.get("subfolder") or "")
+        if is_sharded_checkpoint(folder):
+            return _load_sharded(folder, dtype, options)
         return load_strictly(PerceptionLMForConditionalGeneration, source, dtype=dtype, **options)
     if base := base_of(source, hub_options):
         processor = read_json(source, "processor_config.json", hub_options) or {}
         options = {name: value for name, value in options.items() if name not in ("subfolder", "revision")}
         model = load_model(base, dtype=dtype, pooling_ratio=pooling_ratio or processor.get("pooling_ratio"), **options)
-        return merge_adapter(model, source, hub_options)
+        return attach_adapter(model, source, hub_options).merge_and_unload().requires_grad_()
     if (checkpoint := find_meta_checkpoint(source, hub_options)) is None:
         require_finished(source)
         raise no_model_in(source)
@@ -64,6 +69,19 @@ def load_model(
         None, config=config, state_dict=weights, dtype=dtype, **options
     )
     model.config.name_or_path = model.name_or_path = source
+    return model
+
+
+def _load_sharded(folder: Path, dtype: torch.dtype | str, options: JsonDict) -> PerceptionLMForConditionalGeneration:
+    config = PerceptionLMConfig.from_pretrained(folder)
+    config.projector_pooling_ratio = options.get("projector_pooling_ratio", config.projector_pooling_ratio)
+    options = {name: value for name, value in options.items() if name not in (*HUB_OPTIONS, "projector_pooling_ratio")}
+    weights = read_sharded_weights(folder, dtype if isinstance(dtype, torch.dtype) else torch.float32)
+    model = load_strictly(
+        PerceptionLMForConditionalGeneration, str(folder), weights=weights, config=config, dtype=dtype, **options
+    )
+    model.generation_config = GenerationConfig.from_pretrained(folder)
+    model.config.name_or_path = model.name_or_path = str(folder)
     return model
 
 

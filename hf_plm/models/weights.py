@@ -14,18 +14,26 @@ _VALUES_PER_TENSOR = 64
 
 
 def load_strictly(
-    model_class: Any, source: str, optional: tuple[str, ...] | None = None, **options: object
+    model_class: Any,
+    source: str,
+    optional: tuple[str, ...] | None = None,
+    weights: dict[str, torch.Tensor] | None = None,
+    **options: object,
 ) -> PreTrainedModel:
     """`from_pretrained`, but a missing or misshapen tensor is an error, where it would be left random.
 
     Extra tensors are an error too, unless `optional` is given: then they are allowed, and names that hold one of its
-    words may be missing or of another shape.
+    words may be missing or of another shape. `weights` are loaded in place of the source's files.
     """
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Its table of these tensors would come before our message.
     try:
         model, report = model_class.from_pretrained(
-            source, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            None if weights else source,
+            state_dict=weights,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
         )
     finally:
         logging.set_verbosity(verbosity)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import torch
 from datasets import Dataset
 
 from hf_plm.batching.loader import B, Collate, DatasetLoader, ParallelLayout
@@ -29,8 +30,9 @@ class TaskContext:
     layout: ParallelLayout
     output_dir: Path | None  # None for a dry run
     exit_stack: ExitStack  # closed when the run ends
-    is_sharded: bool
-    is_resumed: bool
+    checkpoint: Path | None  # that the run resumes from
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic
     returns_model: bool  # The caller gave the model, and will use it afterwards.
 
     @property

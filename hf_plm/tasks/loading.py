@@ -7,6 +7,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from hf_plm.config import ModelConfig, required
 from hf_plm.errors import UsageError
 from hf_plm.hub import find_file
@@ -15,7 +17,6 @@ from hf_plm.storage import JsonDict
 from hf_plm.tokenizer import PLMTokenizer
 
 if TYPE_CHECKING:
-    import torch
     from transformers import PerceptionLMForConditionalGeneration
 
 logger = logging.getLogger(__name__)
@@ -76,17 +77,45 @@ def _require_same_vocabulary(tokenizer: PLMTokenizer, model: str) -> None:
 
 
 def load_plm(
-    config: ModelConfig, processor: PLMProcessor, *, seed: int | None = None, dtype: "torch.dtype | str" = "float32"
+    config: ModelConfig,
+    processor: PLMProcessor,
+    *,
+    seed: int | None = None,
+    dtype: torch.dtype | str = "auto",
+    source: str | None = None,
 ) -> "PerceptionLMForConditionalGeneration":
-    """The model for a processor from `load_processor(config, for_weights=True)`. Training gives a `seed`."""
+    """The model for a processor from `load_processor(config, for_weights=True)`. Training gives a `seed`.
+
+    With `dtype="auto"`, the weights stay mapped from their files and take no memory of their own. `source` is loaded in
+    place of `config.model`.
+    """
     from hf_plm.models.compose import join_models
     from hf_plm.models.load import load_model
     from hf_plm.models.pairing import set_stop_tokens
 
+    source = source or required(config.model, "model")
     if config.vision_model:
         if seed is None:
             logger.warning("The projector between these two models is new: until it is trained, the model cannot see.")
-        return join_models(required(config.model, "model"), config.vision_model, processor, seed or 0)
-    model = load_model(required(config.model, "model"), pooling_ratio=processor.pooling_ratio, dtype=dtype)
+        return join_models(source, config.vision_model, processor, seed or 0, dtype)
+    model = load_model(source, pooling_ratio=processor.pooling_ratio, dtype=dtype)
     set_stop_tokens(model, processor)
     return model
+
+
+def load_for_inference(
+    config: ModelConfig, processor: PLMProcessor, device: torch.device, dtype: torch.dtype, load_in_4bit: bool
+) -> "PerceptionLMForConditionalGeneration":
+    """The model on the device, held as training holds a frozen one. Run it under autocast to `dtype`."""
+    from hf_plm.models.adapters import attach_adapter, base_of
+    from hf_plm.training.model_setup import ModelSetup
+
+    source = required(config.model, "model")
+    base = base_of(source)
+    if base and load_in_4bit:  # Merged first, much of the adapter's small update would be lost in the 4 bits.
+        model = load_plm(config, processor, source=base)
+        attach_adapter(model, source)
+    else:  # An adapter is merged in the dtype that the model is loaded in.
+        model = load_plm(config, processor, dtype=dtype if base and dtype == torch.float32 else "auto")
+    ModelSetup(model.requires_grad_(False), device, dtype, keep_originals=False).place(load_in_4bit)
+    return model.eval()

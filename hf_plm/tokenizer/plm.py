@@ -14,7 +14,7 @@ from hf_plm.tokenizer.formats import CHATML, PLM_SFT, WARMUP, ConversationFormat
 from hf_plm.tokenizer.layout import Folded, Layout, unfold
 from hf_plm.tokenizer.llama3 import Llama3Tokenizer
 from hf_plm.tokenizer.turns import arrange
-from hf_plm.tokenizer.vocabulary import END_OF_TEXT, END_OF_TURN, IMAGE, VIDEO
+from hf_plm.tokenizer.vocabulary import BEGIN_OF_TEXT, CONTROL_TOKENS, END_OF_TEXT, END_OF_TURN, IMAGE, VIDEO
 
 Turns = Sequence[Mapping[str, object]]
 
@@ -165,6 +165,16 @@ class PLMTokenizer(Llama3Tokenizer):
 
     def layout(self, name: str | None = None) -> Layout:
         return Layout(self, self.resolve_format(name))
+
+    def new_token_ids(self, name: str | None = None) -> list[int]:
+        """The ids that were added after the vocabulary and can stand in a conversation of this format."""
+        first = self.vocab_size
+        if self._added_tokens_encoder.get(BEGIN_OF_TEXT) == first and len(self) >= first + len(CONTROL_TOKENS):
+            first += len(CONTROL_TOKENS)  # These come with Llama 3.
+        chat = self.resolve_format(name)
+        control = {chat.bos, chat.eos, chat.header_start, chat.header_end, chat.turn_end}
+        added = sorted(self.added_tokens_decoder.items())
+        return [index for index, token in added if index >= first and (not token.special or token.content in control)]
 
     def template_for(self, name: str) -> str:
         """A format's chat template. `warmup` is no chat, so it gets that of the stage that follows it."""

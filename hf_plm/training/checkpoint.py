@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -11,24 +11,25 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from safetensors import SafetensorError
+from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
-from transformers.utils import logging
 
 from hf_plm.batching.loader import B, LoaderState
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError, describe_changes
-from hf_plm.models.adapters import has_adapter, load_adapter, save_adapter
+from hf_plm.models import sharded
+from hf_plm.models.adapters import gather_adapter, has_adapter, save_adapter
+from hf_plm.models.save import save_config, save_model
 from hf_plm.models.weights import load_strictly
 from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, list_checkpoints
-from hf_plm.storage import JsonDict, atomic_folder, fix_weight_permissions, read_record, remove_folder, write_record
+from hf_plm.storage import JsonDict, atomic_folder, partial_folder, read_record, remove_folder, write_record
 from hf_plm.training.distributed import sync_errors
+from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.optimizer import named_parameters
 from hf_plm.training.task import Task
 
-Weights = dict[str, torch.Tensor]
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Only sharded checkpoints have a later one.
 _STORED_NAMES = {  # of the fields of `TrainingState`, in `training_state.json`
     "settings": "settings",
     "fingerprints": "inputs",
@@ -65,13 +66,13 @@ class TrainingState:
     best_loss: float | None = None
     loader_states: list[LoaderState] = field(default_factory=list)  # one for each rank
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, version: int = FORMAT_VERSION) -> None:
         values = {stored: getattr(self, name) for name, stored in _STORED_NAMES.items()}
-        write_record(folder / STATE_FILE, FORMAT_VERSION, values)
+        write_record(folder / STATE_FILE, version, values)
 
     @staticmethod
     def read(folder: Path) -> "TrainingState":
-        values = read_record(folder / STATE_FILE, FORMAT_VERSION)
+        values = read_record(folder / STATE_FILE, sharded.FORMAT_VERSION)
         return TrainingState(**{name: values[stored] for name, stored in _STORED_NAMES.items()})
 
     def require_same_settings(self, settings: JsonDict, folder: Path) -> None:
@@ -91,114 +92,129 @@ def _require_same(before: JsonDict, now: JsonDict, folder: Path) -> None:
 def save_checkpoint(
     accelerator: Accelerator,
     task: Task[B],
+    setup: ModelSetup,
     optimizer: torch.optim.Optimizer,
     state: TrainingState,
     folder: Path,
-    keep: int,
 ) -> None:
-    """Write `folder`, and remove its older siblings but for the last `keep` and the best. All ranks must call this."""
+    """All ranks must call this. The folder gets its name only once every rank's part is in it."""
     state.loader_states = gather_object([task.train_loader.state()])
-    weights = gather_weights(accelerator, task.model)
-    optimizer_state = _gather_optimizer(accelerator, optimizer)
+    model, partial = task.model, partial_folder(folder)
+    adapter = gather_adapter(model) if has_adapter(model) else None
+    optimizer_states = _states_by_name(optimizer)
+    with ExitStack() as stack:
+        with _writing(folder):
+            if accelerator.is_main_process:
+                stack.enter_context(atomic_folder(folder))
+        if setup.is_sharded:
+            with _writing(folder):
+                sharded.write_shards(_sharded_tensors(setup, optimizer_states), partial)
+            optimizer_states = {}
+        with _writing(folder):
+            if not accelerator.is_main_process:
+                return
+            task.processor.save_pretrained(partial)
+            if adapter:
+                save_adapter(model, adapter, task.base_fingerprint, partial)
+            elif setup.is_sharded:
+                save_config(model, torch.float32, partial)
+            else:
+                save_model(model, partial, torch.float32, setup.full_weights())
+            scaler = accelerator.scaler.state_dict() if accelerator.scaler else None
+            torch.save({"optimizer": optimizer_states, "scaler": scaler}, partial / OPTIMIZER_FILE)
+            state.write(partial, sharded.FORMAT_VERSION if setup.is_sharded else FORMAT_VERSION)
+            stack.close()
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
     with sync_errors():
-        if not accelerator.is_main_process:
-            return
         try:
-            with atomic_folder(folder) as partial:
-                save_model(task, weights, partial)
-                torch.save(optimizer_state, partial / OPTIMIZER_FILE)
-                state.write(partial)
+            yield
         except (OSError, RuntimeError, SafetensorError) as error:
             raise UsageError(
                 f"{folder} could not be written ({error}). Earlier checkpoints are whole; if the disk is full, "
                 "make room and run again with --resume."
             ) from None
-        for step, path in list(list_checkpoints(folder.parent).items())[:-keep]:
-            if step != state.best_step:
-                remove_folder(path)
 
 
-def gather_weights(accelerator: Accelerator, model: PreTrainedModel) -> Weights:
-    """The whole weights, on the first rank. Under FSDP, every rank must call this."""
-    return accelerator.get_state_dict(model) if accelerator.is_fsdp2 else model.state_dict()
+def prune_checkpoints(output_dir: Path, keep: int, best_step: int | None) -> None:
+    """Remove all but the last `keep` and the best."""
+    for step, path in list(list_checkpoints(output_dir).items())[:-keep]:
+        if step != best_step:
+            remove_folder(path)
 
 
-def save_model(task: Task[B], weights: Weights, folder: Path) -> None:
-    """Write the processor and the model, or its adapter alone."""
-    task.processor.save_pretrained(folder)
-    with no_progress_bars():
-        if has_adapter(task.model):
-            save_adapter(task.model, weights, task.model_fingerprint, folder)
-        else:
-            task.model.save_pretrained(folder, state_dict=_as_saved(task.model, weights), max_shard_size="4GB")
-    fix_weight_permissions(folder)
+def _states_by_name(optimizer: torch.optim.Optimizer) -> dict[str, JsonDict]:
+    names = list(named_parameters(optimizer))
+    return {names[number]: state for number, state in optimizer.state_dict()["state"].items()}
 
 
-def _as_saved(model: PreTrainedModel, weights: Weights) -> Weights:
-    weights = {
-        name: tensor.to("cpu", torch.float32) if tensor.dtype == torch.bfloat16 else tensor
-        for name, tensor in weights.items()
+def _sharded_tensors(setup: ModelSetup, optimizer_states: dict[str, JsonDict]) -> dict[str, torch.Tensor]:
+    tensors = {
+        f"{sharded.OPTIMIZER_PREFIX}{name}/{key}": value
+        for name, state in optimizer_states.items()
+        for key, value in state.items()
     }
-    # Gathering from shards gives tied weights a copy each.
-    for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
-        weights[copy] = weights[original]
-    return weights
-
-
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """transformers would draw one among the steps at every checkpoint."""
-    before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(before)
+    if not has_adapter(setup.model):  # An adapter is small, and is saved in peft's format as without sharding.
+        for name, tensor in setup.state_dict().items():
+            if name not in setup.model.all_tied_weights_keys:
+                tensors[sharded.MODEL_PREFIX + name] = tensor
+    return tensors
 
 
 def load_weights(model: PreTrainedModel, folder: Path) -> None:
-    if has_adapter(model):
-        load_adapter(model, str(folder))
-    else:
-        model.load_state_dict(load_strictly(type(model), str(folder), dtype=torch.float32).state_dict())
-
-
-def _gather_optimizer(accelerator: Accelerator, optimizer: torch.optim.Optimizer) -> dict[str, object]:
-    """On the first rank, each parameter's whole state by its name: the same with and without sharding."""
-
-    def gather(tensor: torch.Tensor) -> torch.Tensor | None:
-        if isinstance(tensor, DTensor):
-            tensor = tensor.full_tensor()
-        return tensor.cpu() if accelerator.is_main_process else None
-
-    names = list(named_parameters(optimizer))
-    states = {
-        names[number]: {key: gather(value) for key, value in state.items()}
-        for number, state in optimizer.state_dict()["state"].items()
+    """Copy into a model without an adapter, sharded or not, whatever training changes: trained weights and buffers."""
+    tensors = {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if (tensor.requires_grad or not isinstance(tensor, nn.Parameter)) and name not in model.all_tied_weights_keys
     }
-    return {"optimizer": states, "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None}
+    if sharded.is_sharded_checkpoint(folder):
+        sharded.read_shards(tensors, folder, sharded.MODEL_PREFIX)
+        return
+    stored = load_strictly(type(model), str(folder), dtype="auto").state_dict()  # mapped from the files, not read
+    for name, tensor in tensors.items():
+        tensor.copy_(_copy_like(stored[name], tensor))
 
 
 def load_optimizer(accelerator: Accelerator, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    path = folder / OPTIMIZER_FILE
-    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    saved = torch.load(folder / OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=True)
     states, parameters = saved["optimizer"], named_parameters(optimizer)
+    shapes = sharded.stored_shapes(folder, sharded.OPTIMIZER_PREFIX) if sharded.is_sharded_checkpoint(folder) else {}
+    names = states.keys() | {key.rpartition("/")[0] for key in shapes}
     # There are no states until a step has been taken, which loss scaling may put off.
-    if states and (unexpected_keys := sorted(states.keys() ^ parameters.keys())):
+    if names and (unexpected_keys := sorted(names ^ parameters.keys())):
         raise UsageError(
-            f"{path} is of a run that trained other parameters, such as {unexpected_keys[0]}. "
+            f"{folder / OPTIMIZER_FILE} is of a run that trained other parameters, such as {unexpected_keys[0]}. "
             "Freeze the same ones as then, or start a new run."
         )
-
-    def shard_like(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-        if not (tensor.ndim and isinstance(parameter, DTensor)):
-            return tensor.clone()
-        mesh, placements = parameter.device_mesh, parameter.placements
-        return distribute_tensor(tensor.to(parameter.device), mesh, placements, src_data_rank=None)
-
-    numbered = {
-        number: {key: shard_like(value, parameter) for key, value in states[name].items()}
-        for number, (name, parameter) in enumerate(parameters.items() if states else ())
-    }
+    for name, state in states.items():
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):  # bitsandbytes nests its own, and copies them itself.
+                state[key] = _copy_like(value, parameters[name]) if value.ndim else value.clone()
+    if shapes:
+        states = _read_sharded_states(folder, shapes, parameters)
+    numbered = {number: states[name] for number, name in enumerate(parameters if states else ())}
     optimizer.load_state_dict({"state": numbered, "param_groups": optimizer.state_dict()["param_groups"]})
     if accelerator.scaler and saved["scaler"]:
         accelerator.scaler.load_state_dict(saved["scaler"])
+
+
+def _read_sharded_states(
+    folder: Path, shapes: dict[str, torch.Size], parameters: dict[str, torch.Tensor]
+) -> dict[str, JsonDict]:
+    states: dict[str, JsonDict] = {name: {} for name in parameters}
+    tensors = {}
+    for full_key, shape in shapes.items():
+        name, _, key = full_key.rpartition("/")
+        tensors[full_key] = states[name][key] = torch.zeros_like(parameters[name]) if shape else torch.zeros(())
+    sharded.read_shards(tensors, folder, sharded.OPTIMIZER_PREFIX)
+    return states
+
+
+def _copy_like(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A copy on the other tensor's device: this rank's part alone, if that one is sharded."""
+    if isinstance(like, DTensor):
+        return distribute_tensor(whole.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+    return whole.to(like.device, copy=True)

@@ -9,7 +9,6 @@ import torch
 from accelerate import (
     Accelerator,
     DistributedDataParallelKwargs,
-    FullyShardedDataParallelPlugin,
     InitProcessGroupKwargs,
 )
 from accelerate.state import AcceleratorState
@@ -18,27 +17,16 @@ from accelerate.utils import gather_object
 from hf_plm.batching.loader import ParallelLayout
 from hf_plm.config import BatchConfig
 from hf_plm.errors import UsageError
+from hf_plm.models.precision import DTYPES, resolve_precision
 from hf_plm.processes import usable_cores
 
 _TIMEOUT = timedelta(hours=6)  # Other ranks wait while the first prepares the data.
 _MAX_WORKERS = 8
+_FSDP_VARIABLE = "ACCELERATE_USE_FSDP"
 
 
-def resolve_precision(precision: str) -> str:
-    """`fp32`, `bf16` or `fp16`, also for `auto`."""
-    if precision != "auto":
-        return precision
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-
-
-def start_accelerator(precision: str, fsdp: bool = False, **options: object) -> Accelerator:
+def start_accelerator(precision: str, **options: object) -> Accelerator:
     has_gpu, precision = torch.cuda.is_available(), resolve_precision(precision)
-    if fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        if not has_gpu:
-            raise UsageError("FSDP needs GPUs: accelerate does not shard on a CPU. Turn fsdp off.")
-        options["fsdp_plugin"] = fsdp_plugin(precision)
     # It would refuse another precision in a process that has trained before. There is no public way.
     AcceleratorState._reset_state()
     handlers = [DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
@@ -46,28 +34,29 @@ def start_accelerator(precision: str, fsdp: bool = False, **options: object) -> 
     if is_distributed:
         handlers.append(InitProcessGroupKwargs(backend="nccl" if has_gpu else "gloo", timeout=_TIMEOUT))
     mixed_precision = "no" if precision == "fp32" else precision
-    accelerator = Accelerator(
-        cpu=is_distributed and not has_gpu, mixed_precision=mixed_precision, kwargs_handlers=handlers, **options
-    )
+    # `ModelSetup` does the sharding. With these set, accelerate would too, and transformers would leave weights empty.
+    use_fsdp = os.environ.pop(_FSDP_VARIABLE, None)
+    if use_fsdp:
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    try:
+        accelerator = Accelerator(
+            cpu=is_distributed and not has_gpu, mixed_precision=mixed_precision, kwargs_handlers=handlers, **options
+        )
+    finally:
+        if use_fsdp:
+            os.environ[_FSDP_VARIABLE] = use_fsdp
     if precision == "fp16" and accelerator.device.type == "cpu":  # accelerate would silently run float32.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     return accelerator
 
 
-def fsdp_plugin(precision: str) -> FullyShardedDataParallelPlugin:
-    from torch.distributed.fsdp import MixedPrecisionPolicy
+def compute_dtype(accelerator: Accelerator) -> torch.dtype:
+    return DTYPES.get(accelerator.mixed_precision, torch.float32)
 
-    # With this on, transformers leaves the weights of other ranks empty.
-    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-    return FullyShardedDataParallelPlugin(
-        fsdp_version=2,
-        auto_wrap_policy="transformer_based_wrap",
-        reshard_after_forward=True,
-        cpu_ram_efficient_loading=False,
-        # accelerate's own policy would also round the loss and the summed gradients.
-        mixed_precision_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-    )
+
+def launcher_asks_for_fsdp() -> bool:
+    """Whether `accelerate launch` was configured for FSDP."""
+    return os.environ.get(_FSDP_VARIABLE, "").lower() == "true"
 
 
 def parallel_layout(

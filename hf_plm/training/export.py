@@ -1,6 +1,5 @@
 """What a finished run leaves in its folder: the model, a plot of its loss, and a model card."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -9,8 +8,9 @@ from accelerate import Accelerator
 from hf_plm.batching.loader import B
 from hf_plm.config import TrainConfig
 from hf_plm.errors import plural
-from hf_plm.models.adapters import has_adapter
-from hf_plm.models.load import load_model
+from hf_plm.models.adapters import gather_adapter, has_adapter, save_adapter, without_wrapper
+from hf_plm.models.precision import DTYPES
+from hf_plm.models.save import save_model
 from hf_plm.run_folder import (
     ADAPTER_FOLDER,
     CARD_FILE,
@@ -21,28 +21,38 @@ from hf_plm.run_folder import (
     remove_model,
 )
 from hf_plm.storage import JsonDict
-from hf_plm.training.checkpoint import TrainingState, gather_weights, no_progress_bars, save_model
+from hf_plm.training.checkpoint import TrainingState
 from hf_plm.training.distributed import sync_errors
+from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.task import Task
 from hf_plm.version import __version__
 
 
 def export_run(
-    accelerator: Accelerator, config: TrainConfig, task: Task[B], state: TrainingState, metrics: JsonDict, folder: Path
+    accelerator: Accelerator,
+    config: TrainConfig,
+    task: Task[B],
+    setup: ModelSetup,
+    state: TrainingState,
+    metrics: JsonDict,
+    folder: Path,
 ) -> None:
     """All ranks must call this."""
-    weights = gather_weights(accelerator, task.model)
+    is_main = accelerator.is_main_process
+    adapter = gather_adapter(task.model) if has_adapter(task.model) else None
     with sync_errors():
-        if not accelerator.is_main_process:
+        if is_main:
+            remove_model(folder)
+            task.processor.save_pretrained(folder)
+        if is_main and adapter:
+            task.processor.save_pretrained(folder / ADAPTER_FOLDER)
+            save_adapter(task.model, adapter, task.base_fingerprint, folder / ADAPTER_FOLDER)
+    with sync_errors():
+        model, dtype = without_wrapper(task.model), DTYPES[config.save_dtype]
+        if is_main or setup.is_sharded:
+            save_model(model, folder if is_main else None, dtype, setup.full_weights())
+        if not is_main:
             return
-        remove_model(folder)
-        if has_adapter(task.model):
-            save_model(task, weights, folder / ADAPTER_FOLDER)
-            with no_progress_bars():
-                merged = load_model(folder / ADAPTER_FOLDER)
-            merged.generation_config = task.model.get_base_model().generation_config
-            task, weights = replace(task, model=merged), merged.state_dict()
-        save_model(task, weights, folder)
         _plot(read_metrics(folder), folder / PLOT_FILE)
         card = _model_card(folder, config, task.pipeline_tag, state.step, metrics)
         (folder / CARD_FILE).write_text(card, encoding="utf-8")
@@ -52,8 +62,8 @@ def export_run(
 def _plot(records: list[JsonDict], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 3.5), dpi=120, layout="constrained")
-    axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
+    figure = Figure(figsize=(7, 3.5), dpi=120)
+    axes = figure.add_axes((0.12, 0.14, 0.85, 0.8), xlabel="Step", ylabel="Loss")
     for name, label, style in (("loss", "Training", "-"), ("eval_loss", "Held out", "o-")):
         if points := [(record["step"], record[name]) for record in records if name in record]:
             axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1)

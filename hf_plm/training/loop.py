@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from types import FrameType
 from typing import Generic
@@ -11,19 +11,22 @@ from typing import Generic
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from torch import nn
 
 from hf_plm.batching.loader import B, ParallelLayout, StepLoader
 from hf_plm.config import TrainConfig
 from hf_plm.errors import DataError, plural
+from hf_plm.models.adapters import has_adapter, load_adapter
+from hf_plm.models.precision import fast_products
 from hf_plm.processes import handling_signals
 from hf_plm.run_folder import REJECTS_FILE
 from hf_plm.storage import JsonDict
-from hf_plm.training.checkpoint import TrainingState, load_optimizer, load_weights, save_checkpoint
-from hf_plm.training.distributed import all_reduce_sum
+from hf_plm.training.checkpoint import TrainingState, load_optimizer, load_weights, prune_checkpoints, save_checkpoint
+from hf_plm.training.distributed import all_reduce_sum, compute_dtype, sync_errors
 from hf_plm.training.export import export_run
 from hf_plm.training.memory import peak_memory
 from hf_plm.training.metrics import MetricsLogger
-from hf_plm.training.model_setup import prepare_for_training
+from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.optimizer import lr_multiplier, make_optimizer
 from hf_plm.training.step import evaluate_loss, handle_bad_rows, train_step
 from hf_plm.training.task import ModelWithLoss, Task, TrainResult
@@ -42,6 +45,7 @@ class Loop(Generic[B]):
         accelerator: Accelerator,
         config: TrainConfig,
         task: Task[B],
+        setup: ModelSetup,
         layout: ParallelLayout,
         state: TrainingState,
         checkpoint: Path | None,
@@ -55,16 +59,34 @@ class Loop(Generic[B]):
         self._num_shortened = 0
         self._has_trained = checkpoint is not None
 
-        task.model.float()
-        if checkpoint:
-            load_weights(task.model, checkpoint)
-        prepare_for_training(task.model, config, accelerator)
-        optimizer = make_optimizer(task.model, config, task.learning_rate_for, accelerator.device)
-        self._model_with_loss, self._optimizer = accelerator.prepare(ModelWithLoss(task.model, task.loss), optimizer)
-        if checkpoint:
-            load_optimizer(accelerator, self._optimizer, checkpoint)
+        self._setup = setup
+        self._num_parameters = sum(map(torch.numel, task.model.parameters()))  # before 4 bits pack them
+        self._prepare(checkpoint)
         self._log = MetricsLogger(accelerator, output_dir, self._total_steps, config.log_every, state.step)
         self._on_skipped = self._log.skipped if config.on_error == "skip" else None
+
+    def _prepare(self, checkpoint: Path | None) -> None:
+        """Put the model on the device, and make its optimizer."""
+        accelerator, config, task, layout = self._accelerator, self._config, self._task, self._layout
+        if checkpoint and has_adapter(task.model):  # First, because peft cannot load into a sharded model.
+            load_adapter(task.model, str(checkpoint))
+        self._model_with_loss: nn.Module = ModelWithLoss(task.model, task.loss).train()
+        if config.activation_checkpointing:
+            self._setup.checkpoint_activations()
+        elif task.checkpointing and any(task.checkpointing):
+            self._setup.checkpoint_activations(task.checkpointing)
+        if layout.is_sharded:
+            self._setup.shard(self._model_with_loss, layout.world_size)
+        else:
+            self._setup.place(config.load_in_4bit)
+            self._model_with_loss = accelerator.prepare(self._model_with_loss)
+        optimizer = make_optimizer(task.model, config, task.learning_rate_for, accelerator.device)
+        self._optimizer = accelerator.prepare(optimizer)
+        if checkpoint:
+            with sync_errors():
+                if not has_adapter(task.model):
+                    load_weights(task.model, checkpoint)
+                load_optimizer(accelerator, self._optimizer, checkpoint)
 
     def run(self) -> TrainResult:
         state, layout = self._state, self._layout
@@ -75,7 +97,8 @@ class Loop(Generic[B]):
         with handling_signals(self._note_signal), closing(steps):
             started = time.perf_counter()
             for batches in steps:
-                self._step(batches, started)
+                with self._fast_products():
+                    self._step(batches, started)
                 if interrupted := self._after_step():
                     return TrainResult(self._output_dir, state.step, self._log.latest, interrupted)
                 started = time.perf_counter()
@@ -83,9 +106,13 @@ class Loop(Generic[B]):
                 raise DataError("no row could be loaded, so nothing was trained", "Run hf-plm check on the data.")
             metrics = self._log.latest | {"peak_memory": peak_memory(self._accelerator.device)}
             if self._output_dir:
-                export_run(self._accelerator, self._config, self._task, state, metrics, self._output_dir)
+                self._optimizer.state.clear()  # to make room for merging
+                export_run(self._accelerator, self._config, self._task, self._setup, state, metrics, self._output_dir)
         self._log_end(metrics)
         return TrainResult(self._output_dir, state.step, metrics)
+
+    def _fast_products(self) -> AbstractContextManager[object]:
+        return fast_products(self._accelerator.device, compute_dtype(self._accelerator))
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         if self._signal == number == signal.SIGINT:  # A second Ctrl-C does not wait for a checkpoint.
@@ -151,7 +178,8 @@ class Loop(Generic[B]):
 
         is_best = False
         if self._task.eval_loader and (is_last or is_due(config.eval_every)):
-            is_best = self._evaluate(self._task.eval_loader)
+            with self._fast_products():
+                is_best = self._evaluate(self._task.eval_loader)
         # If the last step is the best, the output holds its weights.
         if is_due(config.save_every) or (is_best and config.save_every and not is_last):
             self._save()
@@ -169,7 +197,7 @@ class Loop(Generic[B]):
         accelerator, state = self._accelerator, self._state
         metrics = evaluate_loss(accelerator, self._model_with_loss, loader, self._on_skipped)
         answers = []
-        if accelerator.is_main_process and not accelerator.is_fsdp2:  # Under FSDP, one rank alone cannot generate.
+        if accelerator.is_main_process and not self._layout.is_sharded:  # Under FSDP, one rank alone cannot generate.
             with accelerator.autocast():
                 answers = self._task.sample_answers()
         self._log.evaluation(state.step - 1, metrics, answers)
@@ -183,19 +211,21 @@ class Loop(Generic[B]):
             return None
         folder = self._output_dir / f"checkpoint-{self._state.step}"
         if self._saved_step != self._state.step:
-            keep = self._config.keep_checkpoints
-            save_checkpoint(self._accelerator, self._task, self._optimizer, self._state, folder, keep)
+            save_checkpoint(self._accelerator, self._task, self._setup, self._optimizer, self._state, folder)
+            with sync_errors():
+                if self._accelerator.is_main_process:
+                    prune_checkpoints(self._output_dir, self._config.keep_checkpoints, self._state.best_step)
             self._saved_step = self._state.step
         return folder
 
     def _log_start(self) -> None:
         accelerator, config, task = self._accelerator, self._config, self._task
-        parameters, steps = list(task.model.parameters()), plural(self._total_steps, "step")
-        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        steps = plural(self._total_steps, "step")
+        trained = sum(parameter.numel() for parameter in task.model.parameters() if parameter.requires_grad)
         precision = "fp32" if accelerator.mixed_precision == "no" else accelerator.mixed_precision
         resumed = f", from step {self._state.step}" if self._state.step else ""
         self._log.say(
-            f"Training {trained:,} of {sum(map(torch.numel, parameters)):,} parameters for {steps}{resumed}, "
+            f"Training {trained:,} of {self._num_parameters:,} parameters for {steps}{resumed}, "
             f"on {accelerator.num_processes} × {accelerator.device.type} in {precision}."
         )
         if config.is_dry_run:

@@ -67,8 +67,14 @@ def head_cross_entropy(states: torch.Tensor, head: nn.Linear, ids: torch.Tensor)
     return -logprobs.sum(), predictions
 
 
+def logit_rows(device_type: str, vocabulary_size: int) -> int:
+    """How many targets' logits exist at a time."""
+    return max(_LOGITS_PER_CHUNK.get(device_type, 2**25) // vocabulary_size, 1)
+
+
 def _rows_per_chunk(states: torch.Tensor, head: nn.Linear) -> int:
-    return max(_LOGITS_PER_CHUNK.get(states.device.type, 2**25) // head.weight.shape[0], 1)
+    vocabulary_size = len(next(head.parameters()))  # With trained tokens, `head.weight` would copy the matrix.
+    return logit_rows(states.device.type, vocabulary_size)
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -1,17 +1,28 @@
-"""Getting a model ready to train: what is frozen, adapters, dtypes, activation checkpointing and sharding.
+"""How a model is held: frozen parts, dtypes, 4-bit weights, activation checkpointing and sharding.
 
-The loop and `PLMTrainer` both come here for these.
+Training, `evaluate` and `generate` all come here for these.
 """
 
+from importlib.util import find_spec
+from typing import NamedTuple
+
 import torch
-from accelerate import Accelerator
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
+from hf_plm.models.adapters import has_adapter, merged_weights, without_wrapper
+from hf_plm.models.save import LazyTensor, LazyWeights
 
 _UNUSED_IN_TOWER = ("mask_token", "pooler.", "attn_pool.", "head.")  # PLM reads only the tower's last states.
+
+
+class Checkpointing(NamedTuple):
+    """How many blocks of each of a PLM's stacks compute their activations again, counting from the first."""
+
+    language: int = 0
+    vision: int = 0
 
 
 def part_of(parameter_name: str) -> str:
@@ -35,56 +46,143 @@ def needs_tiles_always(model: nn.Module, world_size: int) -> bool:
     return "language" not in trained or (world_size > 1 and trained != {"language"})
 
 
-def add_lora(model: PreTrainedModel, config: TrainConfig, base: str | None) -> PreTrainedModel:
-    """The model inside peft's wrapper, with adapters in its language model. `base` is where its weights are stored."""
-    from peft import LoraConfig, get_peft_model
-
-    layer_names = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if "language_model" in name and isinstance(module, nn.Linear)
-    }
-    lora = LoraConfig(
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
-        target_modules=rf".*language_model.*\.({'|'.join(sorted(layer_names))})",
-        modules_to_save=None if "projector" in (config.freeze or ()) else ["multi_modal_projector"],
-    )
-    torch.manual_seed(config.seed)
-    adapted = get_peft_model(model, lora)
-    adapted.peft_config["default"].base_model_name_or_path = base
-    return adapted
+def blocks_in(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks of a model, in order. timm's models do not declare theirs."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return [block for stack in stacks for block in stack if list(block.children())]
 
 
-def prepare_for_training(model: PreTrainedModel, config: TrainConfig, accelerator: Accelerator) -> None:
-    """The last steps before the optimizer is made, for a model of any task."""
-    model.train()
-    if accelerator.is_fsdp2:
-        # FSDP shards by these classes: those of repeated blocks, which timm's models do not declare.
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
-        blocks = {type(stack[0]).__name__ for stack in stacks if list(stack[0].children())}
-        accelerator.state.fsdp_plugin.transformer_cls_names_to_wrap = sorted(blocks)
-    elif accelerator.mixed_precision == "bf16":
-        cast_frozen_to_bf16(model)
-    if config.activation_checkpointing:
-        if not model.supports_gradient_checkpointing:
-            raise UsageError(f"A {model.config.model_type} model has no activation checkpointing. Turn it off.")
-        model.activation_checkpointing_enable({"use_reentrant": False})
-        checkpoint_timm_towers(model)
+def require_bitsandbytes(setting: str) -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UsageError(f"{setting} needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
 
 
-def cast_frozen_to_bf16(model: nn.Module) -> None:
-    """Hold in bf16 each frozen linear layer that loses nothing by it: autocast would round it so at every step."""
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    for module in model.modules():
-        if type(module) is nn.Linear and not module.weight.requires_grad and module.weight not in embeddings:
-            halved = module.weight.data.bfloat16()
-            if torch.equal(halved.float(), module.weight.data):
-                module.weight.data = halved
-
-
-def checkpoint_timm_towers(model: nn.Module) -> None:
+def checkpoint_timm_towers(model: nn.Module, enable: bool = True) -> None:
     """transformers' switch for activation checkpointing does not reach them."""
     for module in model.modules():
         if hasattr(module, "timm_model"):
-            module.get_submodule("timm_model").set_grad_checkpointing(True)  # type: ignore[operator]
+            module.get_submodule("timm_model").set_grad_checkpointing(enable)  # type: ignore[operator]
+
+
+class ModelSetup:
+    """Puts a model, with any adapter, on its device a tensor at a time, so that there is never a second copy of it.
+
+    Trained weights become float32, and frozen ones `dtype`, which is that of autocast. Where that or quantisation would
+    change a frozen weight, the tensor as it was loaded is kept for saving. If it is mapped from a file, that is free.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, keep_originals: bool = True
+    ) -> None:
+        self.model, self._device, self._dtype, self._keep_originals = model, device, dtype, keep_originals
+        self.is_sharded = False
+        self._inner = without_wrapper(model)
+        self._names = {module: name for name, module in self._inner.named_modules()}
+        self._originals: dict[str, torch.Tensor] = {}
+        self._unquantized: dict[str, nn.Linear] = {}
+        self._checkpoints_activations = False
+        self._trained_parts = set()
+        if not has_adapter(model):
+            self._trained_parts = {part_of(name) for name, one in model.named_parameters() if one.requires_grad}
+
+    def place(self, load_in_4bit: bool = False) -> None:
+        if load_in_4bit:
+            self._quantize()
+        self._cast(self._inner)
+        self._inner.to(self._device)  # for the buffers
+
+    def shard(self, root: nn.Module, world_size: int) -> None:
+        """In place of `place`: FSDP2, a block at a time. `root` holds the model, and takes the loss in its forward."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        self.is_sharded = True
+        mesh = init_device_mesh(self._device.type, (world_size,))
+        policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in reversed(blocks_in(self._inner)):  # Where blocks are nested, the inner ones come first.
+            self._cast(block)
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        self._cast(self._inner)
+        fully_shard(root, mesh=mesh, mp_policy=policy)
+
+    def _cast(self, top: nn.Module) -> None:
+        for module in top.modules():
+            prefix = self._names.pop(module, None)  # Only the modules that are still to be placed have a name here.
+            if prefix is None:
+                continue
+            if hasattr(module, "cast_input_dtype_enabled") and self._dtype != torch.float32:
+                # peft would copy each adapter's input to float32, and autocast would copy it back.
+                module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                loaded, dtype = parameter.data, self._dtype_for(name, module, parameter)
+                if self._keep_originals and dtype not in (loaded.dtype, torch.float32):
+                    self._originals[name] = loaded.cpu()
+                parameter.data = loaded.to(self._device, dtype)
+
+    def _dtype_for(self, name: str, module: nn.Module, parameter: nn.Parameter) -> torch.dtype:
+        # Among trained layers, a frozen norm gets float32 inputs, which it cannot take with 16-bit weights.
+        among_trained = part_of(name) in self._trained_parts and not isinstance(module, nn.Linear | nn.Embedding)
+        return torch.float32 if parameter.requires_grad or among_trained else self._dtype
+
+    def _quantize(self) -> None:
+        """The language model's own linear layers become NF4. The tower, the embedding and the head stay as they are."""
+        from bitsandbytes.nn import Linear4bit, Params4bit
+
+        for linear, name in list(self._names.items()):
+            if "language_model" not in name or type(linear) is not nn.Linear or ".lora_" in name:
+                continue
+            del self._names[linear]
+            layer = Linear4bit(
+                linear.in_features, linear.out_features, bias=False, compute_dtype=self._dtype, device="meta"
+            )
+            layer.weight = Params4bit(linear.weight.data, quant_type="nf4", module=layer).to(self._device)
+            if linear.bias is not None:
+                layer.bias = nn.Parameter(linear.bias.data.to(self._device, self._dtype), requires_grad=False)
+            # In evaluation, this would repack the weights into a form that has no backward pass.
+            layer.support_avx512bf16_for_cpu = False
+            self._inner.set_submodule(name, layer)
+            if self._keep_originals:
+                self._unquantized[name] = linear.cpu()
+
+    def checkpoint_activations(self, blocks: Checkpointing | None = None) -> None:
+        """In these blocks of a PLM or, with None, in all blocks of any model."""
+        model = self._inner
+        if not model.supports_gradient_checkpointing:
+            raise UsageError(f"A {model.config.model_type} model has no activation checkpointing. Turn it off.")
+        self._checkpoints_activations = True
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        # Only reentrant checkpoints need that, and it would send a backward pass through a frozen tower.
+        model.disable_input_require_grads()
+        checkpoint_timm_towers(model, blocks is None or blocks.vision > 0)
+        if blocks is not None:
+            language, vision = blocks_in(model.model.language_model), blocks_in(model.model.vision_tower)
+            for block in language[blocks.language :] + vision[blocks.vision :]:
+                if isinstance(block, GradientCheckpointingLayer):
+                    block.gradient_checkpointing = False
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """That of the model inside any peft wrapper: trained weights as they are, frozen ones as they were loaded."""
+        # bitsandbytes stores its scales under names like `weight.absmax`.
+        tensors = {name: tensor for name, tensor in self._inner.state_dict().items() if ".weight." not in name}
+        for name, linear in self._unquantized.items():
+            tensors |= linear.state_dict(prefix=f"{name}.")
+        return tensors | self._originals
+
+    def full_weights(self) -> LazyWeights:
+        """The weights of a plain model that computes what was trained."""
+        if has_adapter(self.model):
+            return merged_weights(self.model, self.state_dict())
+        return {name: LazyTensor.of(tensor) for name, tensor in self.state_dict().items()}
+
+    def restore(self) -> None:
+        """Undo what `place` and `checkpoint_activations` did to the frozen weights and the blocks."""
+        if self._checkpoints_activations:
+            self._inner.activation_checkpointing_disable()
+            checkpoint_timm_towers(self._inner, False)
+        for name, linear in self._unquantized.items():
+            self._inner.set_submodule(name, linear)
+        if self._unquantized:  # Whole, it may not fit on the device.
+            self._inner.cpu()
+        for name, original in self._originals.items():
+            parameter = self._inner.get_parameter(name)
+            parameter.data = original.to(parameter.device)

@@ -9,10 +9,12 @@ from torch import nn
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
 
+_BETAS = (0.9, 0.95)
+
 
 def make_optimizer(
     model: nn.Module, config: TrainConfig, learning_rate_for: Callable[[str], float | None], device: torch.device
-) -> torch.optim.AdamW:
+) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -22,14 +24,15 @@ def make_optimizer(
             groups.setdefault((rate, decay), []).append((name, parameter))
     if not groups:
         raise UsageError("No parameter of the model requires a gradient, so there is nothing to train. Unfreeze some.")
-    return torch.optim.AdamW(
-        [
-            {"params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
-            for (rate, decay), parameters in groups.items()
-        ],
-        betas=(0.9, 0.95),
-        fused=device.type in ("cuda", "cpu"),
-    )
+    param_groups = [
+        {"params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
+        for (rate, decay), parameters in groups.items()
+    ]
+    if config.optimizer == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(param_groups, betas=_BETAS)
+    return torch.optim.AdamW(param_groups, betas=_BETAS, fused=device.type in ("cuda", "cpu"))
 
 
 def lr_multiplier(step: int, total_steps: int, config: TrainConfig) -> float:

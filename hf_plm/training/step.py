@@ -65,7 +65,7 @@ def train_step(
             continue
         torch.manual_seed(layout.seed_for(step, slot, _DROPOUT_STREAM))
         # Gradients are averaged over ranks after the last microbatch. Under FSDP, waiting would keep them unsharded.
-        syncs = slot == layout.own_slots[-1] or accelerator.is_fsdp2
+        syncs = slot == layout.own_slots[-1] or layout.is_sharded
         with nullcontext() if syncs else accelerator.no_sync(model_with_loss):
             with accelerator.autocast():
                 output: LossOutput = model_with_loss(batch.to(accelerator.device))

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from hf_plm.batching.loader import B, StepLoader
 from hf_plm.storage import JsonDict
 from hf_plm.training.loss import LossOutput
+from hf_plm.training.model_setup import Checkpointing
 
 
 class Processor(Protocol):
@@ -40,6 +41,8 @@ class Task(Generic[B]):
     model_fingerprint: str  # of the starting weights
     data_fingerprints: JsonDict = field(default_factory=dict)  # by `StateKey`
 
+    base_fingerprint: str = ""  # of the weights under an adapter
+    checkpointing: Checkpointing | None = None  # what the task chose, if `activation_checkpointing` is not set
     learning_rate_for: Callable[[str], float | None] = lambda parameter_name: None  # None is the common rate
     sample_answers: Callable[[], list[SampleAnswer]] = list
 

@@ -19,6 +19,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, denumpify_de
 from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.collate import PLMCollator
 from hf_plm.batching.samplers import BatchBudget, TokenBudgetSampler
+from hf_plm.batching.shared_memory import for_main_process
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.errors import UsageError
 from hf_plm.models.attention import use_packed_attention
@@ -249,4 +250,4 @@ def _collate(collator: PLMCollator, share_prefix: bool, always_tiles: bool, rows
     inputs = _Inputs(batch=batch, input_ids=batch.input_ids, labels=batch.target_ids)
     if batch.attention_mask is not None:
         inputs["attention_mask"] = batch.attention_mask
-    return inputs
+    return for_main_process(inputs)

@@ -25,9 +25,8 @@ from hf_plm.processor.example import CONTENT_FIELDS, Example, Row
 from hf_plm.processor.visuals import Visual
 from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import TaskContext, noise_picture
+from hf_plm.tasks.sft.memory import MIN_TEXT_TOKENS
 from hf_plm.training.checkpoint import StateKey
-
-_MIN_TEXT_TOKENS = 16  # in a row of a dry run
 
 
 @dataclass
@@ -49,6 +48,7 @@ class ConversationData:
         self.budget = BatchBudget.from_config(config, processor.max_length)
         self.eval_rows: Dataset | None = None
         self.fingerprints: JsonDict = {}
+        self.sizes: ExampleSizes | None = None  # of stored training rows
         self._stream: InfiniteSources | None = None
         if config.is_dry_run:
             return
@@ -83,9 +83,9 @@ class ConversationData:
         if all(weights) and not all(self._source_sizes):
             raise UsageError("eval_share holds out the whole of one weighted source. Lower it, or give eval_data.")
         self._rows = concatenate_datasets(datasets)
-        self._sizes = ExampleSizes.of(self._rows)
+        self.sizes = ExampleSizes.of(self._rows)
         # Made for a mixture too, as it refuses a row that is over the budget.
-        self._sampler = self.budget.sampler(self._sizes, self._context.layout.num_slots, self._context.config.seed)
+        self._sampler = self.budget.sampler(self.sizes, self._context.layout.num_slots, self._context.config.seed)
         self.fingerprints = {StateKey.DATA: columns_fingerprint(self._rows, *CONTENT_FIELDS), StateKey.MIXTURE: weights}
 
     def _open_stream(self, sources: list[DataSource]) -> None:
@@ -121,9 +121,10 @@ class ConversationData:
         return context.planned_loader(self._rows, collate, plan)
 
     def _plan_mixture(self, epoch: int) -> list[Step]:
+        assert self.sizes is not None
         seed = self._context.config.seed
         rows = mixed_rows(self._source_sizes, self._weights, seed, epoch)
-        sampler = self.budget.sampler(self._sizes.take(rows), self._context.layout.num_slots, seed)
+        sampler = self.budget.sampler(self.sizes.take(rows), self._context.layout.num_slots, seed)
         return [[rows[batch].tolist() for batch in step] for step in sampler.steps(epoch)]
 
 
@@ -146,7 +147,7 @@ def worst_case_examples(budget: BatchBudget, processor: PLMProcessor) -> list[Ex
     tiles_left = budget.max_batch_tiles or tokens
     examples = []
     for length in lengths[: budget.max_rows]:
-        tiles = min(max(length - _MIN_TEXT_TOKENS, 0) // processor.tokens_per_tile, tiles_left)
+        tiles = min(max(length - MIN_TEXT_TOKENS, 0) // processor.tokens_per_tile, tiles_left)
         tiles_left -= tiles
         visuals = [Visual(Media("image", data=noise_picture(random)), (32, 32))] * tiles
         text = random.integers(processor.tokenizer.vocab_size, size=length - tiles * processor.tokens_per_tile).tolist()

@@ -1,0 +1,146 @@
+"""Writing a model folder a tensor at a time.
+
+`save_pretrained` and safetensors' writer need a whole file's tensors in memory at once, in their final dtype. That is a
+second copy of the model whenever the tensors must first be cast, merged or gathered.
+"""
+
+import copy
+import json
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+_BYTES_PER_FILE = 4 * 10**9
+_VALUES_PER_WRITE = 2**23
+_DTYPE_NAMES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class LazyTensor(NamedTuple):
+    """A tensor that is made only when it is written. If it is sharded, every rank must call `load`."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    load: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "LazyTensor":
+        return LazyTensor(tensor.shape, tensor.dtype, lambda: gather(tensor))
+
+
+LazyWeights: TypeAlias = Mapping[str, LazyTensor]
+
+
+def gather(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole tensor, from all ranks if it is sharded."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def save_config(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        part.dtype = dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def save_model(
+    model: PreTrainedModel, folder: Path | None, dtype: torch.dtype, weights: LazyWeights | None = None
+) -> None:
+    """Write what `model.save_pretrained` would, in `dtype`, with `weights` in place of the model's own.
+
+    If they are sharded, every rank must call this, and all but one with no folder.
+    """
+    if weights is None:
+        weights = {name: LazyTensor.of(tensor) for name, tensor in model.state_dict().items()}
+    weights = {name: weight for name, weight in weights.items() if name not in model.all_tied_weights_keys}
+    stored = {
+        name: weight._replace(dtype=dtype) if weight.dtype.is_floating_point else weight
+        for name, weight in _with_stored_names(model, weights).items()
+    }
+    # The widest come first, so that each tensor is aligned in its file.
+    stored = dict(sorted(stored.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
+    tensors = (weight.load() for weight in stored.values())
+    if folder is None:
+        _discard(tensors)
+        return
+    try:
+        save_config(model, dtype, folder)
+        _write_files(stored, tensors, folder)
+    except OSError:
+        _discard(tensors)  # The other ranks are still gathering them.
+        raise
+
+
+def _discard(tensors: Iterable[torch.Tensor]) -> None:
+    for _ in tensors:
+        pass
+
+
+def _with_stored_names(model: PreTrainedModel, weights: LazyWeights) -> LazyWeights:
+    """transformers saves some models under older names, which more of its versions read."""
+    blanks = {name: torch.empty(weight.shape, device="meta") for name, weight in weights.items()}
+    own_name = {id(blank): name for name, blank in blanks.items()}
+    renamed = revert_weight_conversion(model, blanks)
+    if any(id(blank) not in own_name for blank in renamed.values()):  # It would also fuse or split tensors.
+        return weights
+    return {name: weights[own_name[id(blank)]] for name, blank in renamed.items()}
+
+
+def _num_bytes(weight: LazyTensor) -> int:
+    return weight.shape.numel() * weight.dtype.itemsize
+
+
+def _write_files(weights: LazyWeights, tensors: Iterator[torch.Tensor], folder: Path) -> None:
+    files: list[dict[str, LazyTensor]] = []
+    size = 0
+    for name, weight in weights.items():
+        size += _num_bytes(weight)
+        if not files or size > _BYTES_PER_FILE:
+            files.append({})
+            size = _num_bytes(weight)
+        files[-1][name] = weight
+    if len(files) == 1:
+        _write_safetensors(files[0], tensors, folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, content in enumerate(files, start=1):
+        path = folder / f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        _write_safetensors(content, islice(tensors, len(content)), path)
+        weight_map |= dict.fromkeys(content, path.name)
+    index = {"metadata": {"total_size": sum(map(_num_bytes, weights.values()))}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_safetensors(weights: LazyWeights, tensors: Iterable[torch.Tensor], path: Path) -> None:
+    """The format is the header's length, a JSON header, and the tensors' bytes end to end."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, weight in weights.items():
+        end = offset + _num_bytes(weight)
+        header[name] = {"dtype": _DTYPE_NAMES[weight.dtype], "shape": weight.shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(struct.pack("<Q", len(text)) + text)
+        for weight, tensor in zip(weights.values(), tensors, strict=True):
+            for chunk in tensor.flatten().split(_VALUES_PER_WRITE):
+                stream.write(chunk.to("cpu", weight.dtype).contiguous().view(torch.uint8).numpy().data)
