@@ -78,7 +78,8 @@ def write_video(path: Path, minutes: int) -> None:
     """Two seconds of a slow pan, encoded once and repeated."""
     scene, piece = np.asarray(photograph(1, (800, 360))), path.with_suffix(".piece.mp4")
     with av.open(str(piece), "w") as container:
-        stream = container.add_stream("libx264", FPS, width=640, height=360)
+        stream = container.add_stream("libx264", FPS)
+        stream.codec_context.width, stream.codec_context.height = 640, 360
         for shift in range(KEYFRAME_EVERY):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, shift : shift + 640].copy())))
         container.mux(stream.encode())

@@ -1,4 +1,6 @@
 import json
+import math
+import struct
 import subprocess
 import sys
 from fractions import Fraction
@@ -80,18 +82,18 @@ def photo(name):
     return Image.fromarray(getattr(skimage.data, name)())
 
 
-def write_video(path, frames, rate=10, codec="libx264", times=None, rotation=0, size=(64, 48)):
+def write_video(path, frames, rate=10, codec="libx264", times=None, rotation=0, size=(64, 48), tags=None):
     """A video in which each frame spells its own number in eight stripes. `times` are in milliseconds."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(
             codec, rate=Fraction(rate).limit_denominator(1001), options={"g": "12", "bf": "2"}
         )
-        stream.width, stream.height = size
-        stream.bit_rate = 500_000
+        stream.codec_context.width, stream.codec_context.height = size
+        stream.codec_context.bit_rate = 500_000
+        container.metadata.update(tags or {})
+        stream.metadata.update(tags or {})
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
         for number in range(frames):
             stripes = np.unpackbits(np.uint8([number % 256])).repeat(size[0] // 8) * 255
             frame = av.VideoFrame.from_ndarray(
@@ -101,7 +103,17 @@ def write_video(path, frames, rate=10, codec="libx264", times=None, rotation=0, 
                 frame.pts, frame.time_base = times[number], Fraction(1, 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if rotation:
+        _tag_rotation(path, rotation)
     return path
+
+
+def _tag_rotation(path, degrees):
+    """Write an anticlockwise turn into the matrix of an MP4's track header, which PyAV 17 cannot do."""
+    data = bytearray(path.read_bytes())
+    cos, sin = (round(function(math.radians(degrees)) * 2**16) for function in (math.cos, math.sin))
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, cos, -sin, 0, sin, cos)
+    path.write_bytes(data)
 
 
 def frame_number(picture):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from hf_plm import DataError, PLMCollator, prepare_dataset
 from hf_plm.conversation import Media
 from hf_plm.media import frame_indices
+from hf_plm.media.remote import fetch
 from hf_plm.media.video import Video, open_video
 from hf_plm.processor.example import visuals_in
 
@@ -103,6 +104,19 @@ def test_a_rotation_tag_is_applied(tmp_path, processor):
     pictures = chosen_frames(processor, video=write_video(tmp_path / "a.mp4", 4, rotation=90))
     assert pictures[0].size == (48, 64)
     assert [frame_number(picture.rotate(-90, expand=True)) for picture in pictures] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path, name):
+    path = write_video(tmp_path / name, 20, codec="mpeg4", tags={"title": "cafe noir", "handler_name": "cafe noir"})
+    data = path.read_bytes()
+    assert data.count(b"cafe noir") >= 2  # the file's and the stream's
+    path.write_bytes(data.replace(b"cafe noir", "café noir".encode("latin-1")))
+    (tmp_path / "list").write_text(f"ffconcat version 1.0\nfile {name}\n")
+    joined = fetch(Media("video", str(tmp_path / "list")), tmp_path / "downloads")
+    for media in (Media("video", str(path)), Media("video", data=path.read_bytes()), joined):
+        with open_video(media) as video:
+            assert list(map(frame_number, video.frames([0, 7, 19]))) == [0, 7, 19]
 
 
 def test_bad_videos_name_row_and_path(tmp_path, processor, media):

@@ -3,6 +3,7 @@
 import ssl
 from functools import cache
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import httpx
@@ -27,6 +28,13 @@ def playlist_format(head: bytes) -> str | None:
     if head.startswith(b"#EXTM3U"):
         return "hls"
     return "concat" if head.startswith(b"ffconcat") else None
+
+
+def lenient_metadata() -> dict[str, Any]:
+    """Arguments with which `av.open` takes tags that are not UTF-8. PyAV 19 always does, and has no such argument."""
+    import av
+
+    return {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 
 def needs_opt_in(problem: str) -> DataError:
@@ -94,10 +102,11 @@ def _join_playlist(address: str, kind: str, target: Path) -> None:
 
     # A playlist from the network may not name local files.
     protocols = "http,https,tcp,tls,crypto" + ("" if is_url(address) else ",file")
+    options = {"protocol_whitelist": protocols}
     try:
         with (
             av.open(
-                address, "r", kind, container_options={"protocol_whitelist": protocols}, timeout=_TIMEOUT_SECONDS
+                address, "r", kind, container_options=options, timeout=_TIMEOUT_SECONDS, **lenient_metadata()
             ) as source,
             av.open(str(target), "w", format="mp4") as joined,
         ):

@@ -20,7 +20,7 @@ from hf_plm.conversation import Media
 from hf_plm.errors import DataError
 from hf_plm.media.files import open_media, unreadable
 from hf_plm.media.regions import draw_box
-from hf_plm.media.remote import needs_opt_in, playlist_format
+from hf_plm.media.remote import lenient_metadata, needs_opt_in, playlist_format
 
 # FFmpeg also knows formats that open other files and addresses.
 _OPTIONS = {
@@ -69,7 +69,7 @@ class Video:
 
     def _open(self) -> None:
         source = f"file:{self._path}" if self._path else io.BytesIO(self._media.data or b"")
-        self._container = av.open(source, "r", container_options=_OPTIONS, metadata_errors="replace")
+        self._container = av.open(source, "r", container_options=_OPTIONS, **lenient_metadata())
         cover_art = av.stream.Disposition.attached_pic
         streams = [
             one for one in self._container.streams.video if one.codec_context and cover_art not in one.disposition
