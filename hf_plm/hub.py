@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from hf_plm.errors import UsageError, suggestion
-from hf_plm.storage import JsonDict, read_json_file
+from hf_plm.storage import JsonDict, expand_user, read_json_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -14,6 +14,8 @@ HubOptions: TypeAlias = Mapping[str, Any]
 """Keyword arguments for the Hub client, among `HUB_OPTIONS`."""
 
 NO_OPTIONS: HubOptions = MappingProxyType({})
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model")
 
 
 def find_file(source: str, name: str, hub_options: HubOptions = NO_OPTIONS) -> Path | None:
@@ -69,7 +71,7 @@ def model_type_of(source: str) -> str | None:
 
 
 class MetaCheckpoint(NamedTuple):
-    """Meta's layout: `params.json`, `consolidated.pth` and `tokenizer.model`, side by side."""
+    """Meta's layout: `params.json` and `consolidated.pth` side by side, and a tokenizer there or elsewhere."""
 
     source: str
     folder: str  # within the source; empty, or with a closing slash
@@ -78,6 +80,35 @@ class MetaCheckpoint(NamedTuple):
 
     def find(self, name: str) -> Path | None:
         return find_file(self.source, self.folder + name, self.hub_options)
+
+    def find_tokenizer(self) -> str:
+        """A tokenizer's file, or the source if it holds one. Meta's trainer saves none, and only records its path."""
+        if path := self.find("tokenizer.model"):
+            return str(path)
+        if any(find_file(self.source, name, self.hub_options) for name in _TOKENIZER_FILES):
+            return self.source
+        recorded = (self.params.get("data") or {}).get("tokenizer_path")
+        if isinstance(recorded, str) and (path := self._find_recorded(recorded)):
+            return str(path)
+        problem = f"names {recorded!r}, which was not found" if recorded else "is not set"
+        if Path(self.source).is_dir():
+            folder = Path(self.source, self.hub_options.get("subfolder") or "", self.folder)
+            remedy = f"Copy the tokenizer it was trained with to {folder / 'tokenizer.model'}, or correct that key."
+        else:
+            remedy = "Download it to a folder, and put the tokenizer.model it was trained with beside params.json."
+        raise UsageError(
+            f"{self.source} has no tokenizer.model, and data.tokenizer_path in its params.json {problem}. {remedy}"
+        )
+
+    def _find_recorded(self, name: str) -> Path | None:
+        is_local = Path(self.source).is_dir()
+        # A repository on the Hub may not name files of this machine.
+        if is_local or not (Path(name).is_absolute() or ".." in Path(name).parts):
+            for folder in dict.fromkeys((self.folder, "")):
+                if path := find_file(self.source, Path(folder, name).as_posix(), self.hub_options):
+                    return path
+        path = Path(expand_user(name))
+        return path if is_local and path.is_file() else None
 
 
 def find_meta_checkpoint(source: str, hub_options: HubOptions = NO_OPTIONS) -> MetaCheckpoint | None:

@@ -1,19 +1,35 @@
 """Meta's checkpoint layout, both ways."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from helpers import REFERENCE, assert_same_weights
+from helpers import BYTE_VOCABULARY, REFERENCE, assert_same_weights
+from huggingface_hub.errors import EntryNotFoundError
 from timm.models.eva import checkpoint_filter_fn
 from transformers import AutoModelForImageTextToText
 
-from hf_plm import PLMProcessor, compose_model, load_model
+from hf_plm import PLMProcessor, PLMTokenizer, UsageError, compose_model, load_model
+from hf_plm.hub import find_meta_checkpoint
 from hf_plm.testing import tiny_model
 
 META = REFERENCE / "meta_checkpoint"
+
+
+def read_params(folder):
+    return json.loads((folder / "params.json").read_text())
+
+
+def write_trainers_checkpoint(folder, tokenizer_path):
+    """As Meta's trainer leaves one: under `consolidated`, and without a tokenizer."""
+    inner = shutil.copytree(META, folder / "consolidated", ignore=shutil.ignore_patterns("tokenizer.model"))
+    params = read_params(META) | {"distributed": {"fsdp_type": "full_shard", "model_dtype": "bf16"}}
+    params["data"]["tokenizer_path"] = tokenizer_path
+    (inner / "params.json").write_text(json.dumps(params))
+    return folder
 
 
 def assert_matches_meta(model, processor):
@@ -49,7 +65,10 @@ def test_there_and_back_is_bit_identical(cli, tmp_path):
     torch.testing.assert_close(
         *(torch.load(folder / "consolidated.pth") for folder in (META, tmp_path / "back")), rtol=0, atol=0
     )
-    assert json.loads((tmp_path / "back/params.json").read_text()) == json.loads((META / "params.json").read_text())
+    # As text, because 32.0 == 32.
+    assert json.dumps(read_params(tmp_path / "back"), sort_keys=True) == json.dumps(
+        read_params(META) | {"distributed": {"model_dtype": "fp32"}}, sort_keys=True
+    )
     assert (tmp_path / "back/tokenizer.model").read_bytes() == (META / "tokenizer.model").read_bytes()
 
 
@@ -105,6 +124,100 @@ def test_a_bad_checkpoint_is_named_and_leaves_no_folder(cli, tmp_path, change, m
     torch.save(weights, source / "consolidated.pth")
     assert message in cli("convert", source, tmp_path / "target", status=1)
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "fp16"), (torch.float32, "fp32")]
+)
+def test_params_hold_what_metas_loader_needs(cli, tmp_path, dtype, name):
+    model, processor = tiny_model()
+    for part in (model.to(dtype), processor):
+        part.save_pretrained(tmp_path / "first")
+    cli("convert", tmp_path / "first", tmp_path / "meta")
+    params = read_params(tmp_path / "meta")
+    assert params["distributed"] == {"model_dtype": name}
+    assert {tensor.dtype for tensor in torch.load(tmp_path / "meta/consolidated.pth").values()} == {dtype}
+    factors = [params["model"][key] for key in ("rope_scale_factor", "low_freq_factor", "high_freq_factor")]
+    assert json.dumps(factors) == "[32, 1, 4]"
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "message"),
+    [
+        ({"rope_scale_factor": 2.5}, torch.float32, "rope_scale_factor is 2.5"),
+        ({"low_freq_factor": 0.5}, torch.float32, "low_freq_factor is 0.5"),
+        ({"high_freq_factor": 4.5}, torch.float32, "high_freq_factor is 4.5"),
+        ({}, torch.float64, "weights are torch.float64"),
+    ],
+)
+def test_what_metas_loader_would_refuse_is_not_written(cli, tmp_path, text, dtype, message):
+    model, processor = tiny_model(text=text)
+    for part in (model.to(dtype), processor):
+        part.save_pretrained(tmp_path / "first")
+    assert message in cli("convert", tmp_path / "first", tmp_path / "meta", status=1)
+    assert not (tmp_path / "meta").exists()
+
+
+@pytest.mark.parametrize("start", [None, "step/consolidated", "step", "work"])
+def test_the_tokenizer_is_found_where_metas_trainer_recorded_it(cli, tmp_path, monkeypatch, start):
+    path = tmp_path / (start or "elsewhere") / "llama/ranks.tiktoken"
+    source = write_trainers_checkpoint(tmp_path / "step", "llama/ranks.tiktoken" if start else str(path))
+    path.parent.mkdir(parents=True)
+    shutil.copy(BYTE_VOCABULARY, path)
+    (tmp_path / "work").mkdir(exist_ok=True)
+    monkeypatch.chdir(tmp_path / "work")
+    assert_matches_meta(load_model(source), PLMProcessor.from_pretrained(source))
+    cli("convert", source, tmp_path / "meta", "--to", "meta")
+    assert (tmp_path / "meta/tokenizer.model").read_bytes() == BYTE_VOCABULARY.read_bytes()
+    params = read_params(tmp_path / "meta")
+    assert params["data"]["tokenizer_path"] == "tokenizer.model"
+    assert params["distributed"] == {"fsdp_type": "full_shard", "model_dtype": "fp32"}
+
+
+@pytest.mark.parametrize("place", ["consolidated", "."])
+def test_a_checkpoints_own_tokenizer_comes_before_the_recorded_one(tmp_path, place):
+    (tmp_path / "other.model").write_text("not a tokenizer")
+    source = write_trainers_checkpoint(tmp_path / "step", str(tmp_path / "other.model"))
+    shutil.copy(BYTE_VOCABULARY, source / place)
+    assert len(PLMProcessor.from_pretrained(source).tokenizer) == 512
+
+
+@pytest.mark.parametrize(("recorded", "problem"), [("gone/l3.model", "names 'gone/l3.model'"), (None, "is not set")])
+def test_a_lost_tokenizer_is_named_with_a_remedy_that_works(cli, tmp_path, data_file, recorded, problem):
+    source = write_trainers_checkpoint(tmp_path / "step", recorded)
+    with pytest.raises(UsageError, match=f"data.tokenizer_path .* {problem}"):
+        PLMProcessor.from_pretrained(source)
+    assert_matches_meta(
+        load_model(source), PLMProcessor.from_pretrained(source, tokenizer=PLMTokenizer(BYTE_VOCABULARY))
+    )
+    cli("check", data_file, "--model", source, "--tokenizer", BYTE_VOCABULARY)
+
+    printed = cli("convert", source, tmp_path / "there", status=1)
+    assert problem in printed
+    shutil.copy(BYTE_VOCABULARY, re.search(r"Copy .* to (.*), or", printed)[1])
+    cli("convert", source, tmp_path / "there")
+
+
+@pytest.mark.parametrize("recorded", ["llama/l3.model", "l3.model", str(BYTE_VOCABULARY)], ids=["own", "cwd", "root"])
+def test_a_hub_repository_names_only_its_own_files(tmp_path, monkeypatch, recorded):
+    repository = write_trainers_checkpoint(tmp_path / "repository", recorded)
+    (repository / "llama").mkdir()
+    own = shutil.copy(BYTE_VOCABULARY, repository / "llama/l3.model")
+    shutil.copy(BYTE_VOCABULARY, tmp_path / "l3.model")
+    monkeypatch.chdir(tmp_path)
+
+    def download(_, name):
+        if not (repository / name).is_file():
+            raise EntryNotFoundError(name)
+        return repository / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    checkpoint = find_meta_checkpoint("someone/plm")
+    if recorded.startswith("llama"):
+        assert checkpoint.find_tokenizer() == str(own)
+    else:
+        with pytest.raises(UsageError, match="Download it to a folder"):
+            checkpoint.find_tokenizer()
 
 
 def test_what_metas_code_cannot_run_is_refused(cli, tmp_path, parts):

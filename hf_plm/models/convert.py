@@ -11,7 +11,7 @@ from hf_plm.errors import UsageError, require_choice
 from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint
 from hf_plm.models.load import load_model
 from hf_plm.models.meta_layout import meta_weights, read_meta_checkpoint
-from hf_plm.models.meta_params import params_from_config
+from hf_plm.models.meta_params import model_dtype, params_from_config
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.folder import META_DATA_SETTINGS
 from hf_plm.storage import atomic_folder, fix_weight_permissions
@@ -77,6 +77,8 @@ def _write_meta(source: str, processor: PLMProcessor, folder: Path) -> None:
         "tokenizer_name": "plmchat",
         "tokenizer_path": "tokenizer.model",
     }
+    weights = meta_weights(model)
+    params["distributed"] = {**(params.get("distributed") or {}), "model_dtype": model_dtype(weights.values())}
     (folder / "params.json").write_text(json.dumps(params, indent=2) + "\n")
     write_tokenizer_model(tokenizer.vocabulary, folder / "tokenizer.model")
-    torch.save(meta_weights(model), folder / "consolidated.pth")
+    torch.save(weights, folder / "consolidated.pth")

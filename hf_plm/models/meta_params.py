@@ -1,6 +1,8 @@
-"""The `model` section of Meta's `params.json`, to and from transformers' config."""
+"""The model's settings in Meta's `params.json`, to and from transformers' config."""
 
 import copy
+from collections.abc import Iterable
+from functools import reduce
 
 import torch
 from transformers import AutoModel, LlamaConfig, PerceptionLMConfig, TimmWrapperConfig
@@ -30,6 +32,8 @@ _ROPE = (
     ("high_freq_factor", "high_freq_factor", 32),
     ("old_context_len", "original_max_position_embeddings", 8192),
 )
+_WHOLE = ("rope_scale_factor", "low_freq_factor", "high_freq_factor")  # Meta's loader refuses even 32.0 for these.
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _VISION = (
     ("width", "embed_dim", _REQUIRED),
     ("layers", "depth", _REQUIRED),
@@ -109,6 +113,26 @@ def _tower_settings(vision: TimmWrapperConfig) -> JsonDict:
     }
 
 
+def _whole(name: str, value: float) -> int:
+    if not float(value).is_integer():
+        raise UsageError(
+            f"The rotary embedding's {name} is {value}, and Meta's code takes only a whole number. "
+            "Keep the model in transformers' layout."
+        )
+    return int(value)
+
+
+def model_dtype(tensors: Iterable[torch.Tensor]) -> str:
+    """`distributed.model_dtype`. Meta's loader casts every tensor to it, so it is one that holds them all."""
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    if dtype not in _DTYPES:
+        raise UsageError(
+            f"The weights are {dtype}, and Meta's code takes only {', '.join(_DTYPES.values())}. "
+            "Save the model in one of those first."
+        )
+    return _DTYPES[dtype]
+
+
 def params_from_config(config: PerceptionLMConfig) -> JsonDict:
     text, vision = config.text_config, config.vision_config
     rope = text.rope_parameters
@@ -141,6 +165,7 @@ def params_from_config(config: PerceptionLMConfig) -> JsonDict:
             for name, ours, default in table
             if ours in values and (name in section or values[ours] != default or not hasattr(config, "meta_params"))
         }
+    model |= {name: _whole(name, model[name]) for name in _WHOLE if model.get(name) is not None}
     model["vision_model"] |= {
         "image_size": tower["img_size"],
         "patch_size": tower["patch_size"],

@@ -1,11 +1,12 @@
 """A processor's settings on disk: in transformers' files where they have a place, and the rest in one of ours."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from hf_plm.errors import UsageError
 from hf_plm.hub import HubOptions, MetaCheckpoint, find_file, find_meta_checkpoint, read_json
 from hf_plm.run_folder import require_finished
-from hf_plm.storage import JsonDict, read_record, write_record
+from hf_plm.storage import JsonDict, PathLike, read_record, write_record
 from hf_plm.tokenizer import PLMTokenizer
 
 FORMAT_VERSION = 1
@@ -49,11 +50,21 @@ def write_settings(settings: JsonDict, tokenizer: PLMTokenizer, folder: Path) ->
     write_record(folder / _OWN_FILE, FORMAT_VERSION, {name: settings[name] for name in _OWN_SETTINGS})
 
 
-def read_settings(source: str, hub_options: HubOptions) -> tuple[JsonDict, str]:
+@dataclass(frozen=True)
+class _TokenizerPath:
+    """A path that is looked for only when it is opened: a caller who brings a tokenizer needs none to be there."""
+
+    checkpoint: MetaCheckpoint
+
+    def __fspath__(self) -> str:
+        return self.checkpoint.find_tokenizer()
+
+
+def read_settings(source: str, hub_options: HubOptions) -> tuple[JsonDict, PathLike]:
     """The settings, and where the tokenizer is."""
     stock = read_json(source, "processor_config.json", hub_options)
     if stock is None and (checkpoint := find_meta_checkpoint(source, hub_options)):
-        return _meta_settings(checkpoint), str(checkpoint.find("tokenizer.model") or source)
+        return _meta_settings(checkpoint), _TokenizerPath(checkpoint)
     if stock is None or "pooling_ratio" not in stock:
         require_finished(source)
         raise UsageError(
