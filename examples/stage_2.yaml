@@ -9,7 +9,9 @@ max_frames: 16
 pooling_ratio: 2
 max_length: 6144
 overflow: cut
-max_tokens: 24576
+training_steps: 35000
+micro_batch_size: 4
+gradient_accumulation: 64  # 2,048 rows a step on 8 ranks
 learning_rate: 4.0e-5
 warmup_steps: 120
 activation_checkpointing: true

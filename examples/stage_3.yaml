@@ -8,12 +8,14 @@ max_tiles: 36
 max_frames: 32
 pooling_ratio: 2
 max_length: 11520
-max_tokens: 23040
+training_steps: 21000
+micro_batch_size: 2
+gradient_accumulation: 64  # 1,024 rows a step on 8 ranks
 learning_rate: 4.0e-5
 warmup_steps: 120
 final_rate_share: 0.01
 max_grad_norm: 1.0
-weight_decay: 0.01
+weight_decay: 0.01  # On matrices alone; Meta decays every parameter.
 precision: bf16
 activation_checkpointing: true
 fsdp: true
