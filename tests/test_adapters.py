@@ -104,7 +104,7 @@ def test_added_tokens_are_learned_under_lora(config, tied):
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     before = model.lm_head.weight.detach().clone()
     data = [{"question": "", "answer": "a<pass>b<fail>"}]
-    options = {"data": data, "eval_data": data, "sample_answers": 0, "training_steps": 25, "learning_rate": 0.03}
+    options = {"data": data, "eval_data": data, "sample_answers": 0, "training_steps": 60, "learning_rate": 0.03}
     result = train(config(lora_rank=4, **options), model=model, processor=processor)
     batch = PLMCollator(processor)(list(prepare_dataset(data, processor)))
     for opened in (model, *open_everywhere(result.output_dir)):

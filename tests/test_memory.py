@@ -62,7 +62,7 @@ def test_only_as_many_layers_recompute_as_must_and_the_result_is_the_same(config
         for index, layer in enumerate(model.model.language_model.layers):
             layer.mlp.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
         train(config(name, training_steps=1, freeze=["vision"], **options), model=model, processor=processor)
-        assert not model.is_gradient_checkpointing
+        assert not any(layer.gradient_checkpointing for layer in model.model.language_model.layers)
         return calls[4:], capsys.readouterr().out
 
     (none, roomy), (every, tight) = run("roomy"), run("all", activation_checkpointing=True)

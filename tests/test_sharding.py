@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT, assert_same_weights, read_jsonl, saved, weights_in
 from processes import run_ranks
+from torch.distributed.checkpoint import FileSystemReader
 from trainer_rank import run
 
 from hf_plm import PLMProcessor, TrainConfig, UsageError, load_model, train
@@ -67,8 +68,12 @@ def test_frozen_weights_are_sharded_in_16_bits_and_saved_as_they_were(runs, plm_
 def test_every_rank_writes_its_part_of_a_checkpoint_that_opens_as_a_model(runs, cli):
     for name in ("full", "lora"):
         folder = runs / name / "checkpoint-2"
-        first, second = (path.stat().st_size for path in sorted(folder.glob("*.distcp")))
-        assert first == pytest.approx(second, rel=0.2)
+        written = [0, 0]  # The files' sizes would mostly count their headers, with tensors as small as these.
+        metadata = FileSystemReader(folder).read_metadata()
+        for index, stored in metadata.storage_data.items():
+            for chunk in getattr(metadata.state_dict_metadata[index.fqn], "chunks", ()):
+                written[stored.relative_path == "__1_0.distcp"] += chunk.sizes.numel() * (chunk.offsets == index.offset)
+        assert written[0] == pytest.approx(written[1], rel=0.1) and written[0] > 0
         assert json.loads((folder / "training_state.json").read_text())["format_version"] == 2
         ours, expected = load_model(folder), load_model(runs / f"one-{name}/checkpoint-2")
         torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=2e-4)

@@ -8,7 +8,9 @@ from hf_plm.models.convert import convert
 
 
 def run(config: ConvertConfig) -> int:
-    layout = convert(required(config.source, "source"), Path(required(config.target, "target")), config.to)
+    layout = convert(
+        required(config.source, "source"), Path(required(config.target, "target")), config.to, config.dtype
+    )
     owner = "Meta's" if layout == "meta" else "transformers'"
     print(f"Wrote {config.target} in {owner} layout.")
     return 0

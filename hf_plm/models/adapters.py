@@ -27,7 +27,8 @@ _RECORD_FILE = "plm_adapter.json"
 
 
 def has_adapter(model: object) -> bool:
-    return hasattr(model, "peft_config")
+    """Whether this is peft's wrapper."""
+    return hasattr(model, "get_base_model")
 
 
 def without_wrapper(model: PreTrainedModel) -> PreTrainedModel:

@@ -4,57 +4,56 @@ import json
 from pathlib import Path
 
 import torch
-from huggingface_hub import save_torch_state_dict
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
+from hf_plm.config import SAVE_DTYPES
 from hf_plm.errors import UsageError, require_choice
-from hf_plm.hub import MetaCheckpoint, find_file, find_meta_checkpoint
+from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.models.load import load_model
-from hf_plm.models.meta_layout import meta_weights, read_meta_checkpoint
+from hf_plm.models.meta_layout import meta_weights
 from hf_plm.models.meta_params import model_dtype, params_from_config
+from hf_plm.models.precision import DTYPES
+from hf_plm.models.save import save_model
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.folder import META_DATA_SETTINGS
-from hf_plm.storage import atomic_folder, fix_weight_permissions
+from hf_plm.storage import atomic_folder
 from hf_plm.tokenizer.vocabulary import write_tokenizer_model
 
-_SHARD_SIZE = "1GB"  # A shard is copied in memory while it is written.
 
+def convert(source: str, target: Path, to: str | None = None, dtype: str | None = None) -> str:
+    """Write `source` to `target` in the `meta` or `transformers` layout, by default the one it is not in.
 
-def convert(source: str, target: Path, to: str | None = None) -> str:
-    """Write `source` to `target` in the `meta` or `transformers` layout, by default the one it is not in."""
+    `dtype`, such as `bf16`, is in place of the source's.
+    """
     checkpoint = None if find_file(source, "config.json") else find_meta_checkpoint(source)
     to = to or ("transformers" if checkpoint else "meta")
     require_choice("The layout", to, ("meta", "transformers"))
+    if dtype:
+        require_choice("The dtype", dtype, SAVE_DTYPES)
+    new_dtype = DTYPES[dtype] if dtype else None
     with atomic_folder(target) as folder:
         processor = PLMProcessor.from_pretrained(source)
         if to == "meta":
-            _write_meta(source, processor, folder)
+            _write_meta(source, processor, folder, new_dtype)
             return to
         processor.save_pretrained(folder)
+        model = load_model(source, dtype="auto")  # Its weights are mapped from their files.
         if checkpoint:
-            _write_transformers(checkpoint, processor, folder)
-        else:
-            load_model(source, dtype="auto").save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-        fix_weight_permissions(folder)
+            _set_token_ids(model, processor)
+        save_model(model, folder, new_dtype or model.dtype)
     return to
 
 
-def _write_transformers(checkpoint: MetaCheckpoint, processor: PLMProcessor, folder: Path) -> None:
-    config, weights = read_meta_checkpoint(checkpoint)
+def _set_token_ids(model: PreTrainedModel, processor: PLMProcessor) -> None:
+    """Meta's layout leaves them to the tokenizer."""
     tokenizer = processor.tokenizer
-    config.architectures = ["PerceptionLMForConditionalGeneration"]
-    config.image_token_id, config.video_token_id = tokenizer.image_token_id, tokenizer.video_token_id
-    config.save_pretrained(folder)
-    stops = {
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": processor.stop_tokens,
-        "pad_token_id": tokenizer.pad_token_id,
-    }
-    GenerationConfig(**stops).save_pretrained(folder)
-    save_torch_state_dict(weights, folder, max_shard_size=_SHARD_SIZE)
+    model.config.image_token_id, model.config.video_token_id = tokenizer.image_token_id, tokenizer.video_token_id
+    model.generation_config = GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id, eos_token_id=processor.stop_tokens, pad_token_id=tokenizer.pad_token_id
+    )
 
 
-def _write_meta(source: str, processor: PLMProcessor, folder: Path) -> None:
+def _write_meta(source: str, processor: PLMProcessor, folder: Path, dtype: torch.dtype | None) -> None:
     model = load_model(source, dtype="auto")
     params = params_from_config(model.config)
     tokenizer = processor.tokenizer
@@ -77,7 +76,7 @@ def _write_meta(source: str, processor: PLMProcessor, folder: Path) -> None:
         "tokenizer_name": "plmchat",
         "tokenizer_path": "tokenizer.model",
     }
-    weights = meta_weights(model)
+    weights = meta_weights(model.to(dtype) if dtype else model)
     params["distributed"] = {**(params.get("distributed") or {}), "model_dtype": model_dtype(weights.values())}
     (folder / "params.json").write_text(json.dumps(params, indent=2) + "\n")
     write_tokenizer_model(tokenizer.vocabulary, folder / "tokenizer.model")

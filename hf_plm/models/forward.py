@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.batching.batch import PackedBatch
@@ -42,5 +43,8 @@ def hidden_states(model: nn.Module, batch: PackedBatch) -> torch.Tensor:
     # asked for none of them, and the states are picked up on the way.
     states: list[torch.Tensor] = []
     with plm.model.register_forward_hook(lambda module, args, output: states.append(output[0])):
-        model(**inputs, logits_to_keep=batch.target_positions[:0])
+        no_logits = model(**inputs, logits_to_keep=batch.target_positions[:0]).logits
+    if isinstance(plm.lm_head, FSDPModule):
+        # FSDP learns that the head's backward pass has begun from the logits' gradient, so the loss must reach them.
+        return states[0].flatten(0, 1) + no_logits.sum()
     return states[0].flatten(0, 1)

@@ -54,7 +54,7 @@ def gather(tensor: torch.Tensor) -> torch.Tensor:
 def save_config(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         part.dtype = dtype
     config.save_pretrained(folder)
     if model.can_generate():

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.config import PARTS, TrainConfig
+from hf_plm.models.precision import cpu_supports
 from hf_plm.training.loss import logit_rows
 from hf_plm.training.model_setup import Checkpointing, blocks_in
 
@@ -111,7 +112,7 @@ class MemoryModel:
         self._table = self.shape.vocabulary_size * self.shape.language.width
 
     def peak(self, checkpointing: Checkpointing) -> int:
-        tensors = self._weights_and_optimizer() + self._pixels() + max(self._phases(checkpointing))
+        tensors = self._weights_and_optimizer() + self._pixels() + max(self._phases(checkpointing)) + self._widened()
         return int(tensors * _CUDA_FRAGMENTATION + _CUDA_CONTEXT if self._on_gpu else tensors)
 
     def has_gradients(self, part: str) -> bool:
@@ -145,6 +146,7 @@ class MemoryModel:
         in_tower = self._backward("vision", checkpointing.vision > 0)
         return [
             before + self._tower_forward(),
+            before + activations + weight_casts + 4 * self._pixels(),  # The normalized tiles outlast the forward pass.
             before + activations + weight_casts + self._head(),
             before + activations + weight_casts + table + self._backward("language", False),
             after_language + below_language + recomputed + spare_table + self._backward("language", recomputed > 0),
@@ -152,6 +154,15 @@ class MemoryModel:
             after_language + tower + in_tower,
             gradients + in_tower,
         ]
+
+    def _widened(self) -> int:
+        """A CPU without 16-bit instructions holds the operands and result of its largest product in float32."""
+        if self._on_gpu or cpu_supports(self.hardware.dtype):
+            return 0
+        return 4 * max(
+            self._positions(part) * (stack.width + stack.mlp_width) + stack.width * stack.mlp_width
+            for part, stack in self._stacks.items()
+        )
 
     def _own_weights(self, part: str) -> int:
         head = self._table if part == "language" and not self.shape.is_tied else 0
@@ -237,7 +248,8 @@ class MemoryModel:
     def _tower_forward(self) -> float:
         """What a block needs even when it keeps nothing."""
         stack = self.shape.vision
-        return 4 * self._pixels() + self._positions("vision") * self._value * (2 * stack.mlp_width + 4 * stack.width)
+        tiles = (6 if self._value == 2 else 4) * self._pixels()  # normalized in float32, and autocast's copy
+        return tiles + self._positions("vision") * self._value * (2 * stack.mlp_width + 4 * stack.width)
 
     def _projector(self) -> float:
         """It runs on every patch, before the pooling."""

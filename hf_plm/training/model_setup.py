@@ -64,6 +64,16 @@ def checkpoint_timm_towers(model: nn.Module, enable: bool = True) -> None:
             module.get_submodule("timm_model").set_grad_checkpointing(enable)  # type: ignore[operator]
 
 
+def _widen_buffers(module: nn.Module) -> None:
+    """A model that was loaded in 16 bits has rounded its buffers too, such as timm's table of rotary angles."""
+    buffers = module.named_buffers(recurse=False)
+    narrow = {name: buffer for name, buffer in buffers if buffer.dtype in (torch.bfloat16, torch.float16)}
+    for name, buffer in narrow.items():
+        setattr(module, name, buffer.float())
+    if narrow and hasattr(module, "init_non_persistent_buffers"):
+        module.init_non_persistent_buffers()  # type: ignore[operator]
+
+
 class ModelSetup:
     """Puts a model, with any adapter, on its device a tensor at a time, so that there is never a second copy of it.
 
@@ -113,6 +123,7 @@ class ModelSetup:
             if hasattr(module, "cast_input_dtype_enabled") and self._dtype != torch.float32:
                 # peft would copy each adapter's input to float32, and autocast would copy it back.
                 module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+            _widen_buffers(module)
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 loaded, dtype = parameter.data, self._dtype_for(name, module, parameter)
                 if self._keep_originals and dtype not in (loaded.dtype, torch.float32):
