@@ -1,5 +1,6 @@
 # Meta's first stage: a new projector learns from captions, between a frozen Llama and a frozen Perception Encoder.
 # hf-plm train --config examples/stage_1.yaml --data captions.jsonl --replication-factor 8
+# At PLM-1B's size, it is estimated to fit cards of 24 GB.
 # docs/meta.md lists where these stages differ from Meta's.
 model: meta-llama/Llama-3.2-1B-Instruct
 vision_model: timm/vit_pe_lang_large_patch14_448.fb  # Meta starts from PE-Core-L14-336, interpolated to 448.

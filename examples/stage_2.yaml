@@ -1,5 +1,6 @@
 # Meta's second stage: everything trains on conversations. The pooling has no weights, so it may change here.
 # hf-plm train --config examples/stage_2.yaml --data conversations.jsonl --replication-factor 8
+# At PLM-1B's size, it is estimated to fit cards of 24 GB.
 model: runs/stage_1
 output_dir: runs/stage_2
 conversation_format: plm_sft

@@ -1,5 +1,6 @@
 # Meta's third stage: the same, with more tiles and frames.
 # hf-plm train --config examples/stage_3.yaml --data conversations.jsonl --replication-factor 8
+# At PLM-1B's size, it is estimated to fit cards of 24 GB.
 model: runs/stage_2
 output_dir: runs/stage_3
 conversation_format: plm_sft

@@ -53,6 +53,13 @@ def test_resuming(config, tmp_path, precision):
     assert losses(tmp_path / "cut") == pytest.approx(losses(tmp_path / "whole"), rel=1e-3)
 
 
+def test_qlora_with_the_8_bit_optimizer_follows_lora(config):
+    options = {"training_steps": 12, "lora_rank": 4, "learning_rate": 5e-3}
+    plain = losses(train(config("plain", **options)).output_dir)
+    small = losses(train(config("small", **options, load_in_4bit=True, optimizer="adamw_8bit")).output_dir)
+    assert small == pytest.approx(plain, rel=0.03)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_two_gpus_equal_one_and_resume(config, tmp_path, data_file, fsdp):

@@ -87,7 +87,7 @@ def test_without_max_memory_a_run_that_looks_too_large_is_only_warned_of(config,
 def configs(tmp_path_factory):
     """Folders that hold nothing but the `config.json` of a released model."""
     folder = tmp_path_factory.mktemp("configs")
-    for size in ("1B", "8B"):
+    for size in ("1B", "3B", "8B"):
         true_size_config(size).save_pretrained(folder / size)
     return folder
 
@@ -98,6 +98,15 @@ def test_plm_8b_with_qlora_is_estimated_from_its_config_alone(cli, configs):
     assert "11,520 tokens and 44 tiles" in printed
     assert "Step: " not in printed
     assert "should fit:\n  --load-in-4bit" in cli(*command, status=1)
+
+
+def test_the_manuals_table_is_what_the_command_estimates(cli, configs, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    table = re.findall(r"\| (.B) \| `(.*)` \| (.* GiB) \| (.* GB) \|", (ROOT / "docs/scaling.md").read_text("utf-8"))
+    assert len(table) > 10
+    for size, flags, peak, card in table:
+        command = ["train", "--data", "random", "--max-memory", card, "--activation-checkpointing", *flags.split()]
+        assert f"Estimated peak memory: {peak}" in cli(*command, "--model", configs / size, "--vision-model", "")
 
 
 @pytest.mark.parametrize(("size", "memory"), [("1B", "24GiB"), ("1B", "8GiB"), ("8B", "40GiB"), ("8B", "14GiB")])

@@ -10,7 +10,7 @@ from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneratio
 
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.config import TrainConfig, parse_memory, required
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, plural
 from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.models.compose import composed_config
 from hf_plm.models.load import load_config, no_model_in
@@ -30,6 +30,7 @@ MIN_TEXT_TOKENS = 16  # in a row that is otherwise all pictures
 _LLAMA3_TOKENS = 128256
 _SUGGESTED_RANK = 16
 _TOKEN_STEP = 256
+_USED_SHARE = 0.9  # of the free memory. Recomputing a layer too many costs little, and one too few the whole run.
 
 
 def largest_microbatch(budget: BatchBudget, settings: JsonDict, sizes: ExampleSizes | None = None) -> Workload:
@@ -53,7 +54,7 @@ def plan_memory(memory: MemoryModel, free_bytes: int, quiet: bool) -> Checkpoint
     """Choose, and log the choice. A run that looks too large is an error with `max_memory`, and otherwise a warning."""
     config = memory.config
     limit = parse_memory(config.max_memory) if config.max_memory else free_bytes
-    checkpointing = _choose(memory, limit)
+    checkpointing = _choose(memory, limit if config.max_memory else int(_USED_SHARE * limit))
     if not quiet:
         print(_describe(memory, checkpointing, limit), flush=True)
     if memory.peak(checkpointing) > limit:
@@ -130,7 +131,8 @@ def _describe(memory: MemoryModel, checkpointing: Checkpointing, limit: int) -> 
     source = "max_memory" if memory.config.max_memory else "free"
     return (
         f"Activation checkpointing: {choice}. Estimated peak memory: {_size(memory.peak(checkpointing))} "
-        f"of {_size(limit)} ({source}), for a microbatch of {workload.tokens:,} tokens and {workload.tiles:,} tiles."
+        f"of {_size(limit)} ({source}), "
+        f"for a microbatch of {workload.tokens:,} tokens and {plural(workload.tiles, 'tile')}."
     )
 
 
