@@ -167,3 +167,17 @@ def test_convert_writes_bf16(cli, plm_folder, tmp_path, layout):
     torch.testing.assert_close(load_model(tmp_path / "out", dtype="auto").state_dict(), expected, rtol=0, atol=0)
     if layout == "meta":
         assert json.loads((tmp_path / "out/params.json").read_text())["distributed"]["model_dtype"] == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load-in-4bit", "set lora_rank or freeze language"),
+        ("--optimizer adamw_8bit --fsdp", "cannot be sharded"),
+        ("--lora-targets vision", "do nothing without lora_rank"),
+        ("--lora-rank 2 --lora-dropout 1", "lora_dropout"),
+        ("--max-memory 24", "Give a number and a unit"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(cli, plm_folder, flags, message):
+    assert message in cli("train", "--model", plm_folder, "--data", "random", *flags.split(), status=1)
