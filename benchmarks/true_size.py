@@ -30,18 +30,7 @@ from hf_plm import PLMProcessor, load_model
 from hf_plm.models.save import LazyTensor, save_model
 
 GIB = 2**30
-SHORT_ROWS = (
-    "--tiling",
-    "vanilla",
-    "--micro-batch-size",
-    1,
-    "--num-workers",
-    0,
-    "--sample-answers",
-    0,
-    "--log-every",
-    1,
-)
+ONE_TILE_IN_BF16 = ("--tiling", "vanilla", "--precision", "bf16", "--micro-batch-size", 1, "--num-workers", 0)
 LAYER = "model.language_model.layers.0.mlp.up_proj.weight"
 
 
@@ -129,21 +118,14 @@ def require_trained(folder: Path, steps: int) -> None:
 
 def train_command(folder: Path, rows: int) -> list[object]:
     places = ["--model", folder / "model", "--data", write_data(folder / "train.jsonl", rows)]
-    return ["train", *places, *SHORT_ROWS, "--precision", "bf16", "--save-dtype", "bf16", "--learning-rate", 2e-4]
+    return ["train", *places, *ONE_TILE_IN_BF16, "--save-dtype", "bf16", "--learning-rate", 2e-4]
 
 
 def lora(folder: Path, imports: Peak) -> None:
     size, run = write_model(folder / "model", "1B"), folder / "run"
     command = [*train_command(folder, 3), "--lora-rank", 16, "--output-dir", run]
-    evaluation = [
-        write_data(folder / "test.jsonl", 1),
-        "--tiling",
-        "vanilla",
-        "--precision",
-        "bf16",
-        "--max-new-tokens",
-        4,
-    ]
+    evaluation = [write_data(folder / "test.jsonl", 1), *ONE_TILE_IN_BF16, "--max-new-tokens", 4]
+    evaluation += ["--predictions", folder / "predictions.jsonl"]
 
     def has_stepped() -> bool:
         return (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size > 0

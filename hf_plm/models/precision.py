@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # where torch's manu
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
-_VALUES_PER_CHUNK = 2**24
+_VALUES_PER_CHUNK = 2**22
 _aten = torch.ops.aten
 _OTHER_PRODUCTS = (
     _aten.addmm.default,
