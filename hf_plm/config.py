@@ -1,6 +1,7 @@
 """Settings, which are also the flags and YAML keys. This module imports nothing slow, so that `--help` is quick."""
 
 import inspect
+import logging
 import os
 import re
 import textwrap
@@ -10,7 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from hf_plm.conversation import FORMAT_NAMES, OVERFLOWS, TILINGS
 from hf_plm.errors import UsageError, quoted, require_at_least, require_choice
+from hf_plm.processes import is_main_process
 from hf_plm.storage import JsonDict, PathLike, expand_user
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -27,6 +31,7 @@ TASKS = {
 
 PARTS = ("vision", "projector", "language")
 RANDOM_DATA = "random"
+LARGEST_SEED = 2**64 - 1  # torch's
 OPTIMIZERS = ("adamw", "adamw_8bit")
 SAVE_DTYPES = ("fp32", "bf16")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -41,6 +46,7 @@ def setting(
     *,
     tasks: tuple[str, ...] = (),
     at_least: float | None = None,
+    at_most: float | None = None,
     choices: Collection[str] = (),
     alias: str | None = None,
     is_path: bool = False,
@@ -53,6 +59,7 @@ def setting(
         help: What `--help` and the class's docstring say of it.
         tasks: The tasks that it applies to; by default, all.
         at_least: Its lower bound.
+        at_most: Its upper bound.
         choices: The values that it, or each item of a list, may have.
         alias: Another name for the flag and the YAML key.
         is_path: Whether `~` is expanded in it.
@@ -62,6 +69,7 @@ def setting(
         "help": help,
         "tasks": tasks,
         "at_least": at_least,
+        "at_most": at_most,
         "choices": choices,
         "alias": alias,
         "is_path": is_path,
@@ -112,9 +120,21 @@ class Config:
                 setattr(self, item.name, expand_user(value))
             if item.metadata["at_least"] is not None:
                 require_at_least(item.metadata["at_least"], **{item.name: value})
+            if item.metadata["at_most"] is not None and value > item.metadata["at_most"]:
+                raise UsageError(f"{item.name} is {quoted(value)}. It must be at most {item.metadata['at_most']:,}.")
             if item.metadata["choices"]:
                 for one in value if isinstance(value, list | tuple) else [value]:
                     require_choice(item.name, one, item.metadata["choices"])
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that can have no effect beside the others, each with the reason."""
+        return {}
+
+    def warn_of_idle_settings(self) -> None:
+        defaults = {item.name: item.default for item in fields(self)}
+        for name, reason in self.idle_settings().items():
+            if getattr(self, name) != defaults[name] and is_main_process():
+                logger.warning("%s is %s, but does nothing %s.", name, quoted(getattr(self, name)), reason)
 
     def as_dict(self) -> JsonDict:
         """Plain values, for YAML. Data that is held in memory becomes None."""
@@ -151,6 +171,9 @@ class ModelConfig(Config):
     )
     conversation_format: str | None = setting(None, "How turns are laid out.", tasks=_SFT, choices=FORMAT_NAMES)
 
+    def idle_settings(self) -> dict[str, str]:
+        return {"max_tiles": "with the tiling vanilla"} if self.tiling == "vanilla" else {}
+
     def processor_settings(self) -> dict[str, Any]:
         """Those that are set, as keyword arguments for `PLMProcessor`."""
         names = [item.name for item in fields(ModelConfig) if item.name not in ("model", "vision_model", "tokenizer")]
@@ -171,6 +194,15 @@ class DataConfig(ModelConfig):
     columns: dict[str, str] | None = setting(
         None, "Our column names and yours, as in '{question: q, answer: a}'.", tasks=(CONVERSATION, CLASSIFICATION)
     )
+    ignore_columns: list[str] | None = setting(
+        None, "Keys to pass over without a word.", tasks=(CONVERSATION, CLASSIFICATION), may_change=True
+    )
+    encoding: str | None = setting(
+        None,
+        "That of the text files, as in cp1251; by default, UTF-8, UTF-16 or Windows-1252, whichever fits.",
+        tasks=(CONVERSATION, MASKED_LM),
+        may_change=True,
+    )
     split: str | None = setting(
         None,
         "The split to take from a dataset that has several; by default, train.",
@@ -180,6 +212,11 @@ class DataConfig(ModelConfig):
     num_proc: int | None = setting(
         None, "Processes that prepare the data; by default, chosen from its size.", at_least=1, may_change=True
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.ignore_columns = _as_list(self.ignore_columns)
+        require_encoding(self.encoding)
 
 
 @dataclass(kw_only=True)
@@ -223,6 +260,9 @@ class BatchConfig(OnErrorConfig):
         if self.share_prefix and not self.packing:
             raise UsageError("share_prefix needs packing. Turn packing on, or share_prefix off.")
 
+    def idle_settings(self) -> dict[str, str]:
+        return super().idle_settings() | ({} if self.share_prefix else {"max_group_size": "without share_prefix"})
+
 
 @_with_settings_in_docstring
 @dataclass(kw_only=True)
@@ -240,6 +280,10 @@ class EvaluateConfig(BatchConfig):
     generate: bool = setting(True, "Generate and score answers, as well as taking the loss.")
     batch_size: int = setting(8, "Rows answered at once.", at_least=1)
     max_new_tokens: int = setting(128, "The longest answer.", at_least=1)
+
+    def idle_settings(self) -> dict[str, str]:
+        of_answers = () if self.generate else ("batch_size", "max_new_tokens")
+        return super().idle_settings() | dict.fromkeys(of_answers, "with generate off")
 
 
 @_with_settings_in_docstring
@@ -279,7 +323,7 @@ class TrainConfig(BatchConfig):
     max_eval_rows: int | None = setting(None, "Evaluate on a fixed random sample of the held-out rows.", at_least=1)
     output_dir: str | None = setting(None, "Where the model, checkpoints and logs go.", is_path=True)
 
-    epochs: float = setting(1.0, "Passes over the data.", at_least=1e-09)
+    epochs: float = setting(1.0, "Passes over the data.", at_least=1e-09, at_most=10**6)
     training_steps: int | None = setting(
         None, "Optimizer steps; overrides epochs, repeating the data as needed.", at_least=1, alias="max_steps"
     )
@@ -303,7 +347,7 @@ class TrainConfig(BatchConfig):
     )
     lora_dropout: float = setting(0.0, "The dropout on each adapter's input.", tasks=_SFT, at_least=0)
     lora_alpha: float | None = setting(None, "LoRA's alpha; by default, twice the rank.", tasks=_SFT, at_least=1e-09)
-    seed: int = setting(0, "Decides the order of the data, new weights and dropout.", at_least=0)
+    seed: int = setting(0, "Decides the order of the data, new weights and dropout.", at_least=0, at_most=LARGEST_SEED)
 
     auto_loss_scaling: bool = setting(False, "Train in fp16, with automatic loss scaling.")
     activation_checkpointing: bool | None = setting(
@@ -319,6 +363,12 @@ class TrainConfig(BatchConfig):
     )
     fsdp: bool = setting(
         False, "Shard weights, gradients and optimizer state among the ranks, with FSDP2.", may_change=True
+    )
+    step_timeout: float | None = setting(
+        None,
+        "End the run if a step takes more seconds than this; by default 1800 with several ranks. 0 for no limit.",
+        at_least=0,
+        may_change=True,
     )
 
     log_every: int = setting(
@@ -389,8 +439,6 @@ class TrainConfig(BatchConfig):
             raise _conflict(f"auto_loss_scaling, which means fp16, and precision {self.precision}")
         if self.fsdp and (self.load_in_4bit or self.optimizer == "adamw_8bit"):
             raise _conflict("fsdp and load_in_4bit or adamw_8bit, whose tensors cannot be sharded")
-        if not self.lora_rank and (self.lora_targets or self.lora_dropout):
-            raise UsageError("lora_targets and lora_dropout do nothing without lora_rank. Set it, or leave them out.")
         if self.load_in_4bit and not self.lora_rank and "language" not in frozen:
             raise UsageError("4-bit weights cannot be trained. With load_in_4bit, set lora_rank or freeze language.")
         for part in self.lora_parts:
@@ -407,6 +455,20 @@ class TrainConfig(BatchConfig):
                 )
         if self.streaming and not self.training_steps:
             raise UsageError("A stream has no known length. Set training_steps.")
+
+    def idle_settings(self) -> dict[str, str]:
+        # Classification finds a dataset's held-out split by itself.
+        evaluates = self.eval_data is not None or self.eval_split or self.eval_share or self.task == CLASSIFICATION
+        rules = [
+            (not self.lora_rank, "without lora_rank", ("lora_alpha", "lora_targets", "lora_dropout")),
+            (not self.streaming, "without streaming", ("stream_buffer",)),
+            (self.streaming and not evaluates, "with streaming", ("num_proc",)),
+            (self.training_steps, "beside training_steps", ("epochs",)),
+            (not evaluates, "without held-out data", ("max_eval_rows", "eval_every")),
+            (self.sample_answers and not evaluates, "without held-out data", ("sample_answers",)),
+            (self.sample_answers and self.fsdp, "with fsdp", ("sample_answers",)),
+        ]
+        return super().idle_settings() | {name: reason for holds, reason, names in rules if holds for name in names}
 
     @property
     def is_dry_run(self) -> bool:
@@ -429,6 +491,15 @@ def parse_memory(size: str) -> int:
     if not match:
         raise UsageError(f"max_memory is {quoted(size)}. Give a number and a unit, as in 22GiB or 24GB.")
     return int(float(match[1]) * _BYTES[match[2]])
+
+
+def require_encoding(encoding: str | None) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise UsageError(
+            f"encoding is {quoted(encoding)}. Give one that Python knows, such as cp1251 or gbk."
+        ) from None
 
 
 def _as_list(names: str | Iterable[str] | None) -> list[str] | None:

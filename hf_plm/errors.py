@@ -15,6 +15,9 @@ _SHORT.maxlevel = 3
 # Control characters except newline and tab, the marks that reverse reading order, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+MARKED_BAD = "marked as a bad answer"
+"""The cause given for a row that the data itself says not to learn from."""
+
 
 class UsageError(ValueError):
     """Raised for an invalid argument or setting, or for a model and tokenizer that do not fit together.
@@ -45,6 +48,11 @@ class DataError(UsageError):
         text = f"{self.problem}. {self.remedy}" if self.remedy else self.problem
         return f"{self.origin}: {text}" if self.origin else text
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether the row needs mending. One that does not is left out and counted, whatever `on_error` says."""
+        return self.cause != MARKED_BAD
+
     def at(self, origin: str) -> "DataError":
         """Name the row, unless one is named already."""
         self.origin = self.origin or origin
@@ -54,12 +62,18 @@ class DataError(UsageError):
         return {"origin": self.origin, "cause": self.cause, "problem": self.problem, "remedy": self.remedy}
 
 
+class RankError(UsageError):
+    """A failure that the other ranks do not hear of, so that the rank that meets it must report it."""
+
+
 class RanksFailed(UsageError):
     """The ranks that `replication_factor` started did not finish. `status` is negative if a signal killed one."""
 
     def __init__(self, status: int) -> None:
         if status < 0:
-            super().__init__(f"A rank was killed by signal {-status}; out of memory?")
+            super().__init__(
+                f"A rank was killed by signal {-status}; out of memory? A training run goes on with --resume."
+            )
         else:
             super().__init__("The ranks stopped; see their message above.")
         self.status = status

@@ -3,7 +3,6 @@
 This module imports nothing slow, so that a folder in use is refused at once.
 """
 
-import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -15,11 +14,13 @@ from filelock import FileLock, Timeout
 
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError
-from hf_plm.storage import JsonDict, remove_folder
+from hf_plm.storage import JsonDict, read_json_lines, remove_folder, write_atomically
 
 CONFIG_FILE = "train_config.yaml"
 METRICS_FILE = "metrics.jsonl"
 REJECTS_FILE = "rejects.jsonl"
+LOADING_STAGES = TRAINING_STAGE, STOPPED_STAGE = "training", "stopped"  # of a row that was skipped, or ended the run
+LEDGER_FILE = "training_rows.arrow"
 STATE_FILE = "training_state.json"
 OPTIMIZER_FILE = "optimizer.pt"
 CARD_FILE = "README.md"
@@ -34,12 +35,13 @@ _OUTPUT_FILES = (
 )
 
 
-def list_checkpoints(output_dir: Path) -> dict[int, Path]:
-    """The checkpoint folders by step, oldest first."""
+def list_checkpoints(output_dir: Path, with_record: bool = True) -> dict[int, Path]:
+    """The checkpoint folders by step, oldest first. Unless `with_record`, also those that have lost theirs."""
     found = {}
-    for state in output_dir.glob(f"checkpoint-*/{STATE_FILE}"):
-        if match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name):
-            found[int(match[1])] = state.parent
+    for folder in output_dir.glob("checkpoint-*/"):
+        match = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+        if match and ((folder / STATE_FILE).exists() or not with_record):
+            found[int(match[1])] = folder
     return dict(sorted(found.items()))
 
 
@@ -48,9 +50,7 @@ def latest_checkpoint(output_dir: Path) -> Path | None:
 
 
 def read_metrics(folder: Path) -> list[JsonDict]:
-    path = folder / METRICS_FILE
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]  # A kill may cut the last line short.
+    return list(read_json_lines(folder / METRICS_FILE))
 
 
 def latest_values(records: list[JsonDict]) -> JsonDict:
@@ -117,14 +117,14 @@ def start_run(folder: Path, config: TrainConfig, resumed: bool) -> None:
     """Clear away what an earlier run left, and save the config."""
     for leftover in folder.glob(".*.partial"):
         shutil.rmtree(leftover)
+    (folder / STATE_FILE).unlink(missing_ok=True)
+    remove_model(folder)  # If this run were cut short, the old model would pass for its result.
     if not resumed:
-        (folder / STATE_FILE).unlink(missing_ok=True)
         (folder / METRICS_FILE).unlink(missing_ok=True)
-        remove_model(folder)  # If this run were cut short, the old model would pass for its result.
         for checkpoint in folder.glob("checkpoint-*/"):
             remove_folder(checkpoint)
     settings = config.as_dict() | {"resume": False, "overwrite": False}
-    (folder / CONFIG_FILE).write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    write_atomically(folder / CONFIG_FILE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
 def remove_model(folder: Path) -> None:

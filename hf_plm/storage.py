@@ -1,5 +1,6 @@
 """Files on disk: folders that are written atomically, versioned JSON records, and users' YAML."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,8 +8,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
+from uuid import uuid4
 
+import xxhash
 import yaml
+from filelock import FileLock
 
 from hf_plm.errors import UsageError, quoted
 
@@ -38,17 +42,59 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields a folder to write into. It is renamed to `folder` once its files would survive a power cut."""
     require_empty(folder)
     partial = partial_folder(folder)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+    lock = partial.with_name(f"{partial.name}.lock")
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        try:
+            require_empty(folder, "Another process has just written it. Choose another folder, or delete it.")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            yield partial
+            for path in partial.rglob("*"):
+                if path.is_file():
+                    with path.open("rb+") as stream:
+                        os.fsync(stream.fileno())
+            partial.replace(folder.resolve())
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            with suppress(OSError):  # Windows cannot remove a file that is open.
+                lock.unlink()
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. A full disk or a kill leaves `path` as it was, and never a part of the new file."""
+    partial = path.with_name(f".{path.name}.{uuid4().hex}")
     try:
         yield partial
-        for path in partial.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as stream:
-                    os.fsync(stream.fileno())
-        partial.replace(folder.resolve())
+        with partial.open("rb+") as stream:
+            os.fsync(stream.fileno())
+        partial.replace(path)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def read_json_lines(path: Path) -> Iterator[JsonDict]:
+    """The records in a log, if it exists. A line that a kill or a full disk has cut short is passed over."""
+    if path.exists():
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(record, dict):
+                    yield record
 
 
 def remove_folder(folder: Path) -> None:
@@ -72,7 +118,7 @@ def read_json_file(path: Path) -> JsonDict:
 
 def write_record(path: Path, version: int, values: Mapping[str, object]) -> None:
     """Write the JSON file by which a stored folder states its format version."""
-    path.write_text(json.dumps({"format_version": version, **values}, indent=2) + "\n")
+    write_atomically(path, json.dumps({"format_version": version, **values}, indent=2) + "\n")
 
 
 def read_record(path: Path, newest_version: int) -> JsonDict:

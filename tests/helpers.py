@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import struct
 import subprocess
 import sys
@@ -142,3 +143,16 @@ def saved(settings):
     path = Path(f"{settings.output_dir}.yaml")
     path.write_text(yaml.safe_dump(settings.as_dict()))
     return path
+
+
+def losses(folder):
+    return [
+        (record["step"], record.get("loss"), record.get("eval_loss")) for record in read_jsonl(folder / "metrics.jsonl")
+    ]
+
+
+def cut_short(folder, step):
+    """Make a finished run look as if it was killed just after a checkpoint."""
+    for path in [*folder.glob("checkpoint-*"), folder / "training_state.json", folder / "model.safetensors"]:
+        if path.name != f"checkpoint-{step}":
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

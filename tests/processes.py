@@ -12,8 +12,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from unittest.mock import patch
+
+from helpers import saved
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["preload"])
@@ -43,12 +46,12 @@ class Python:
         return self._process.is_alive()
 
     def finish(self, status=0):
-        """Wait, expect a status, and return all that it printed."""
+        """Wait, expect a status unless that is None, and return all that it printed."""
         self._process.join(240)
         self._process.kill()
         with self._log:
             output = self._log.read()
-        assert self._process.exitcode == status, output
+        assert status in (None, self._process.exitcode), output
         return output
 
 
@@ -100,3 +103,13 @@ class _ForkingPopen(subprocess.Popen):
         self.pid, self._child_created = os.fork(), True
         if not self.pid:
             _run(arguments[arguments.index("-m") :], environment)
+
+
+def start(settings, *flags):
+    return Python("-m", "hf_plm", "train", "--config", saved(settings), *flags)
+
+
+def wait_for(process, condition):
+    while not condition():
+        assert process.is_running(), process.finish()
+        time.sleep(0.001)

@@ -32,11 +32,10 @@ def test_an_adapter_that_lacks_a_tensor_is_refused(config):
     run = train(config(**LORA)).output_dir
     path = run / "checkpoint-2/adapter_model.safetensors"
     save_file({name: one for name, one in load_file(path).items() if "0.mlp.up_proj.lora_B" not in name}, path)
-    (run / "training_state.json").unlink()
     with pytest.raises(UsageError, match="1 missing"):
         load_model(path.parent)
     with pytest.raises(UsageError, match="1 missing"):
-        train(config(**LORA, resume=True))
+        train(config("further", **LORA, model=path.parent))
 
 
 def test_the_merged_model_stops_where_an_answer_ends(config, plm_folder, processor, tmp_path):

@@ -1,8 +1,13 @@
 """Every container, and every way in which a text file gets saved."""
 
+import base64
+import bz2
+import csv
+import datetime
 import gzip
 import io
 import json
+import lzma
 import shutil
 import tarfile
 import threading
@@ -11,15 +16,21 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, DatasetDict
 from helpers import turns, write_jsonl, write_video
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from hf_plm import DataError, PLMCollator, prepare_dataset, read_conversations
+from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations, train
 from hf_plm.data import json_rows
 from hf_plm.data.cache import downloads_folder
+from hf_plm.data.files import read_file
+from hf_plm.data.parse import RowParser
+from hf_plm.data.sources import ReadOptions
 
 PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -181,8 +192,10 @@ def test_webdataset(tmp_path, media, processor, mode):
         (CSV + "f,\n", "row 6.*answer is null or missing"),
         ("question,answer,Answer\na,b,c\n", "two columns named 'answer'"),
         ("foo,bar\n1,2\n", "no header with known columns.*'foo,bar'"),
-        ("question,answer\nПривет,мир\n".encode("cp1251"), "not text in UTF-8, UTF-16 or Windows-1252"),
-        (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}', "row 6: the byte 0xe9"),
+        ("question,answer\nПривет,мир\n".encode("cp1251"), "setting encoding"),
+        (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}', "setting encoding"),
+        (b'{"question": "caf\xe9", "answer": "a"}\n' + b" " * 2**20 + JSONL.encode(), "setting encoding"),
+        ('{"data": [{"question": "q", "answer": "a"}, {"question": oops}]}', "the JSON is broken.*oops"),
         (gzip.compress(JSONL.encode() * 50, mtime=0)[:-30], "the file cannot be read"),
         (b"PK\x03\x04", "spreadsheet"),
         ("", "the data is empty"),
@@ -286,3 +299,164 @@ def test_a_float32_answer_reads_as_it_was_written(tmp_path):
     table = pa.table({"question": ["q", "q"], "answer": pa.array([1.1, 2.5e-3], pa.float32())})
     pq.write_table(table, tmp_path / "rows.parquet")
     assert [row[1]["content"] for row in read_conversations(tmp_path / "rows.parquet")["messages"]] == ["1.1", "0.0025"]
+
+
+@pytest.mark.parametrize("filler", ["x", ","])
+def test_a_huge_line_is_refused_before_it_is_read_whole(tmp_path, filler):
+    with gzip.open(tmp_path / "huge.csv.gz", "wt", compresslevel=1) as stream:
+        stream.writelines(["question,answer\nq,a\n", *[filler * 10**7] * 30])
+    tracemalloc.start()
+    with pytest.raises(DataError, match=r"row 2.*limit of 67,108,864 characters"):
+        read_conversations(tmp_path / "huge.csv.gz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * 2**26
+
+
+WORDS = ["question", "answer", "image", "Width", ",", ";", "\t", "|", '"', "\n", "\r\n", " ", "é", "😀", "[", "{", "\\"]
+cells = st.lists(st.sampled_from(WORDS), min_size=1, max_size=8).map("".join).filter(str.strip)
+
+
+@settings(max_examples=300)
+@given(
+    rows=st.lists(st.tuples(cells, cells, cells), min_size=1, max_size=4),
+    has_notes=st.booleans(),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_whatever_the_csv_writer_writes_reads_back(tmp_path, rows, has_notes, delimiter, quoting, encoding):
+    header = ["question", "answer", "notes"][: 2 + has_notes]
+    rows = [row[: len(header)] for row in rows if [cell.strip() for cell in row[: len(header)]] != header]
+    with (tmp_path / "rows.csv").open("w", newline="", encoding=encoding) as stream:
+        csv.writer(stream, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
+    records = read_file(tmp_path / "rows.csv", "rows", None, None, RowParser(ReadOptions()).known_columns)
+    assert [record.value for record in records] == [dict(zip(header, row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "pair"),
+    [("cp1251", ("Что это?", "Кружка")), ("shift_jis", ("これは何ですか", "コップ")), ("gbk", ("这是什么", "杯子"))],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, pair):
+    path = written(tmp_path, f"question,answer\n{','.join(pair)}\n".encode(encoding))
+    with pytest.raises(DataError, match="setting encoding"):
+        pairs(path)
+    assert pairs(path, encoding=encoding) == [pair]
+    with pytest.raises(UsageError, match="encoding is 'klingon'"):
+        pairs(path, encoding="klingon")
+
+
+def test_windows_1252_is_read_with_a_warning_and_a_stray_byte_can_be_skipped(tmp_path, caplog):
+    assert pairs(written(tmp_path, CSV.encode("cp1252"))) == PAIRS
+    assert "read as Windows-1252. If its letters look wrong, set encoding" in caplog.text
+    stray = written(tmp_path, b'{"question": "caf\xe9", "answer": "a"}\n' + JSONL.encode())
+    assert pairs(stray, encoding="utf-8", on_error="skip") == PAIRS
+
+
+@pytest.mark.parametrize("suffix", ["zst", "xz", "bz2"])
+def test_other_compressions(tmp_path, suffix):
+    compress = {"zst": lambda data: pa.compress(data, "zstd", asbytes=True), "xz": lzma.compress, "bz2": bz2.compress}
+    for name, text in (("a.jsonl", JSONL), ("b.csv", CSV), ("c.json", json.dumps({"data": ROWS}))):
+        content = compress[suffix](text.encode())
+        assert pairs(written(tmp_path, content, f"{name}.{suffix}")) == PAIRS
+    assert pairs(tmp_path) == PAIRS * 3
+    for damaged in (content[:-20], b"no such thing" * 9):
+        with pytest.raises(DataError, match="cannot be read"):
+            pairs(written(tmp_path, damaged, f"cut.json.{suffix}"))
+
+
+def test_excel(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    book.active.append(["Made by hand"])
+    rows, others = book.create_sheet("rows"), book.create_sheet("test")
+    typed = [("n", 6), ("f", 0.1 + 0.2), ("d", datetime.date(2020, 1, 1))]
+    for row in [["Our questions"], [], ["Question", "Answer"], *PAIRS, [], *typed]:
+        rows.append(row)
+    for row in [["question", "answer"], PAIRS[0]]:
+        others.append(row)
+    book.save(tmp_path / "rows.xlsx")
+    assert pairs(tmp_path / "rows.xlsx") == pairs(tmp_path) == [*PAIRS, ("n", "6"), ("f", "0.3"), ("d", "2020-01-01")]
+    assert "the sheet 'rows' is read, and not ['Sheet', 'test']" in caplog.text
+    assert pairs(tmp_path / "rows.xlsx", split="test") == PAIRS[:1]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_rows_inside_an_object(tmp_path, caplog, monkeypatch, indent):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 200)  # The limit is for a row, and not for the object.
+
+    def read(value, **options):
+        return pairs(written(tmp_path, json.dumps(value, indent=indent)), **options)
+
+    assert read({"version": 1, "data": ROWS * 9}) == PAIRS * 9
+    assert "'version' (45 rows)" in caplog.text
+    assert read(dict(enumerate(ROWS))) == PAIRS
+    assert read({"system": "s", "data": ROWS[:1]}) == [("s", *PAIRS[0])]
+    assert read({"test": ROWS[:1], "train": ROWS}) == PAIRS
+    assert "the lists under ['test'] are not read" in caplog.text
+    assert read({"test": ROWS[:1], "train": ROWS}, split="test") == PAIRS[:1]
+    with pytest.raises(DataError, match="row 3: the row's keys"):
+        read({"1": ROWS[0], "2": ROWS[1], "3": {"q": "lacks our keys"}})
+
+
+def test_coco_captions_accept_any_of_a_pictures_captions(tmp_path, media):
+    coco = {
+        "info": {"year": 2017},
+        "annotations": [{"image_id": number, "caption": text} for number, text in ((2, "a"), (1, "b"), (2, "c"))],
+        "images": [{"id": 1, "file_name": "coffee.jpg"}, {"id": 2, "file_name": "chelsea.jpg"}],
+    }
+    rows = read_conversations(written(tmp_path, json.dumps(coco)), media)
+    assert [(row["media"][0]["path"][-10:], row["messages"][1]["content"], row["answers"]) for row in rows] == [
+        ("helsea.jpg", "a", ["a", "c"]),
+        ("coffee.jpg", "b", ["b"]),
+        ("helsea.jpg", "c", ["a", "c"]),
+    ]
+
+
+def test_internvls_meta_file(tmp_path, media, processor, caplog):
+    write_jsonl(tmp_path / "a.jsonl", [{"image": "coffee.jpg", "text": "a"}])
+    write_jsonl(tmp_path / "b.jsonl", ROWS)
+    meta = {
+        "pictures": {"root": str(media), "annotation": "a.jsonl", "repeat_time": 3, "data_augment": False},
+        "text": {"root": "", "annotation": "b.jsonl", "repeat_time": 0.4},
+    }
+    path = written(tmp_path, json.dumps(meta), "meta.json")
+    assert pairs(path) == [("", "a")] * 3 + PAIRS[:2]
+    assert prepare_dataset(path, processor)["tiles"] == [5, 5, 5, 0, 0]
+    assert "['data_augment'] are not used" in caplog.text
+
+
+def test_pictures_beside_their_texts(tmp_path, media, processor):
+    for name, sidecar, text in (("2", "txt", "Two.\n"), ("10", "txt", "Ten."), ("11", "json", json.dumps(ROWS[0]))):
+        shutil.copy(media / "coffee.jpg", tmp_path / f"{name}.jpg")
+        written(tmp_path, text, f"{name}.{sidecar}")
+    assert pairs(tmp_path) == [("", "Two."), ("", "Ten."), PAIRS[0]]
+    assert prepare_dataset(tmp_path, processor)["tiles"] == [5, 5, 5]
+    shutil.copy(media / "coffee.jpg", tmp_path / "12.jpg")
+    with pytest.raises(DataError, match=r"row 4 \('12.jpg'\)"):
+        pairs(tmp_path)
+
+
+def test_base64_cells_and_classes_in_a_tar(tmp_path, media, processor, config, parts):
+    picture = (media / "coffee.jpg").read_bytes()
+    table = written(tmp_path, f"question\tanswer\timage\nq\ta\t{base64.b64encode(picture).decode()}\n")
+    assert read_conversations(table)[0]["media"][0]["data"] == picture
+    with tarfile.open(tmp_path / "shard.tar", "w") as archive:
+        for name, content in {"0.cls": b"10", "0.jpg": picture, "1.cls": b"9\n", "1.jpg": picture}.items():
+            archive.add(written(tmp_path, content, name), name)
+    assert pairs(tmp_path / "shard.tar") == [("", "10"), ("", "9")]
+    run = train(config(task="classification", model=parts / "vit", data=tmp_path / "shard.tar")).output_dir
+    assert json.loads((run / "config.json").read_text())["id2label"] == {"0": "9", "1": "10"}
+
+
+def test_a_folder_follows_links_and_names_files_of_other_kinds(tmp_path, caplog):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+    write_jsonl(tmp_path / "data/a.jsonl", ROWS[:1])
+    write_jsonl(tmp_path / "elsewhere/b.jsonl", ROWS[1:])
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "data")
+    for name in ("more.xml", "README.md"):
+        written(tmp_path / "data", "", name)
+    assert pairs(tmp_path / "data") == PAIRS
+    assert "2 of its 3 data files are read, and not more.xml." in caplog.text

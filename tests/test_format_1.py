@@ -141,3 +141,21 @@ def test_rows_come_in_the_released_order():
         "held out": "7f53f7ba7ef82441",
         "seeds": "1a475ba26154e9e9",
     }
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
+def test_a_cut_file_is_named_though_there_are_no_checksums(cli, stored, name):
+    path = stored / "run/checkpoint-3" / name
+    path.write_bytes(path.read_bytes()[:-100])
+    assert f"in checkpoint-3, {name} cannot be read" in resume(cli, "run", status=1)
+
+
+@pytest.mark.parametrize(("run", "flags"), [("run", ["--data", "rows.jsonl"]), ("lora", [])])
+def test_a_run_whose_rows_were_misread_is_refused_with_that_reason(cli, stored, run, flags):
+    """Release 1 passed over `context`, so with that key added the file is, to it, the one that it trained on."""
+    write_jsonl(stored / "rows.jsonl", [{**row, "context": "A desk."} for row in read_jsonl("rows.jsonl")])
+    assert "release 1 misread its rows" in resume(cli, run, *flags, status=1)
+    assert load_model(f"{run}/checkpoint-3").config.model_type == "perception_lm"
+    if run == "run":  # A stream also knows its files by their sizes.
+        assert ", from step 3" in resume(cli, run, *flags, "--ignore-columns", "context")
+        assert_same_weights(run, f"{run}_ended", 1e-4)

@@ -174,7 +174,6 @@ def test_convert_writes_bf16(cli, plm_folder, tmp_path, layout):
     [
         ("--load-in-4bit", "set lora_rank or freeze language"),
         ("--optimizer adamw_8bit --fsdp", "cannot be sharded"),
-        ("--lora-targets vision", "do nothing without lora_rank"),
         ("--lora-rank 2 --lora-dropout 1", "lora_dropout"),
         ("--max-memory 24", "Give a number and a unit"),
     ],

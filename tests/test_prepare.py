@@ -2,9 +2,12 @@
 
 import json
 import logging
+import pickle
 import shutil
 from dataclasses import replace
 
+import datasets
+import numpy as np
 import pytest
 import torch
 from helpers import BYTE_VOCABULARY, photo, read_jsonl, turns, write_jsonl
@@ -23,8 +26,9 @@ from hf_plm import (
     read_conversations,
     train,
 )
-from hf_plm.conversation import Conversation, Media, Message
-from hf_plm.data.split import held_out_rows, media_groups
+from hf_plm.conversation import Conversation, Media, Message, conversations_in
+from hf_plm.data.split import held_out_rows, linked_groups
+from hf_plm.processor.example import Example
 
 
 def picture_row(name="a.png", *texts):
@@ -179,7 +183,7 @@ def test_a_prepared_folder_moves_with_its_media_and_refuses_other_settings(
 
 
 def test_a_held_out_share_keeps_each_picture_on_one_side(examples):
-    groups = media_groups([examples])
+    groups = linked_groups([visual.media.path for visual in Example.from_row(row).visuals] for row in examples)
     # Row 4 links the cat to the coffee.
     assert groups[0] == groups[5] == groups[8] != groups[2] == groups[3] == groups[6] == groups[10]
     assert len(set(groups)) == 7
@@ -247,3 +251,34 @@ def test_a_path_may_start_at_the_home_folder(cli, plm_folder, data_file, media, 
     assert len(prepare_dataset("~/media/data.jsonl", PLMProcessor.from_pretrained("~/runs/model"))) == 12
     flags = ["--model", "~/runs/model", "--data", "~/media/data.jsonl", "--output-dir", "~/runs", "--overwrite"]
     assert "inside output_dir" in cli("train", *flags, status=1)
+
+
+def test_the_cache_holds_embedded_pictures_once(cli, tmp_path, processor, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    noise = [b"P6 200 200 255\n" + np.random.default_rng(seed).bytes(120_000) for seed in range(8)]
+    rows = [{"images": [picture], "conversations": turns("q", "a")} for picture in noise]
+    rows[2] = {"images": [], "conversations": turns("q", "a")}
+    rows[4]["conversations"] = turns("q", "a" * 700)
+    rows[6] = {"images": [noise[6], noise[2]], "conversations": turns("<image>", "a", "<image>", "a" * 700)}
+    datasets.Dataset.from_list(rows).to_parquet("rows.parquet")
+    for number, path in enumerate(
+        ["rows.parquet", "./rows.parquet", tmp_path / "rows.parquet", tmp_path / "*.parquet"]
+    ):
+        own = replace(processor, max_length=2000 - 460 * number, max_tiles=1 + number)
+        examples = prepare_dataset(path, own, num_proc=1 + number % 2, on_error="skip")
+        by_hand = map(own.encoder().try_encode, conversations_in(read_conversations(path)[:]))
+        expected = [example.to_row()["pixel_values"] for example in by_hand if isinstance(example, Example)]
+        examples.save_to_disk(f"saved-{number}")
+        pickled = pickle.dumps(examples)
+        assert len(pickled) < 20_000
+        for copy in (examples, pickle.loads(pickled), datasets.load_from_disk(f"saved-{number}")):
+            assert [row["pixel_values"] for row in copy] == expected
+    assert len(expected) == 7
+    size = sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file())
+    assert 1 < size / sum(map(len, noise)) < 1.4  # Row 7 loses a picture when it is cut, and so holds its own bytes.
+
+    assert "MiB  rows.parquet" in cli("cache")
+    assert "Deleted 1." in cli("cache", "--clear")
+    assert "holds 0.0 MiB" in cli("cache")
+    assert datasets.load_from_disk("saved-3")["pixel_values"] == expected

@@ -48,6 +48,8 @@ def test_public_names_signatures_and_flags():
     for name, entries in added.items():
         assert [entry for entry in entries if entry not in now[name] or not entry.startswith("*")] == []
         now[name] = [entry for entry in now[name] if entry not in entries]
+        if name not in released and not now[name]:
+            del now[name]
     for entries in released.values():  # The one default that changed: it is now chosen from the memory.
         entries[:] = [re.sub("(activation.checkpointing)=False", r"\1=None", entry) for entry in entries]
     assert now == released

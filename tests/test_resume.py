@@ -9,8 +9,8 @@ import threading
 import time
 
 import pytest
-from helpers import assert_same_weights, read_jsonl, saved, turns, write_jsonl
-from processes import Python
+from helpers import assert_same_weights, cut_short, losses, read_jsonl, turns, write_jsonl
+from processes import start, wait_for
 
 from hf_plm import UsageError, load_model, train
 
@@ -25,32 +25,9 @@ def with_dropout(plm_folder, tmp_path_factory):
     return folder
 
 
-def start(settings, *flags):
-    return Python("-m", "hf_plm", "train", "--config", saved(settings), *flags)
-
-
-def wait_for(process, condition):
-    while not condition():
-        assert process.is_running(), process.finish()
-        time.sleep(0.001)
-
-
-def losses(folder):
-    return [
-        (record["step"], record.get("loss"), record.get("eval_loss")) for record in read_jsonl(folder / "metrics.jsonl")
-    ]
-
-
 def assert_same_run(tmp_path):
     assert_same_weights(tmp_path / "whole", tmp_path / "cut")
     assert losses(tmp_path / "whole") == losses(tmp_path / "cut")
-
-
-def cut_short(folder, step):
-    """Make a finished run look as if it was killed just after a checkpoint."""
-    for path in [*folder.glob("checkpoint-*"), folder / "training_state.json", folder / "model.safetensors"]:
-        if path.name != f"checkpoint-{step}":
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,5 +1,7 @@
 """`TokenBudgetSampler`, against plain arithmetic."""
 
+import itertools
+import sys
 from collections import Counter
 
 import numpy as np
@@ -133,3 +135,22 @@ def test_a_mixture_follows_its_weights_and_deals_each_source_evenly():
     assert [(rows >= 90).sum() for rows in epochs] == [75] * 18
     counts = np.bincount(np.concatenate(epochs))
     assert (set(counts[:90]), set(counts[90:])) == ({5}, {135})
+
+
+def test_planning_is_linear_when_a_few_rows_are_a_little_shorter():
+    def lines_run(count):
+        lengths = np.where(np.arange(count) % 500 == 7, 9500, 9501)
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            next(lines)
+            return trace if frame.f_code.co_name == "packed_steps" else None
+
+        sys.settrace(trace)
+        try:
+            assert len(TokenBudgetSampler(lengths, 11520)) == count
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    assert lines_run(2000) / 2000 < 1.2 * lines_run(100) / 100

@@ -12,8 +12,9 @@ from PIL import Image
 
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
+from hf_plm.data.column_mapping import COLUMNS
 from hf_plm.data.json_rows import parse_json
-from hf_plm.data.parse import COLUMNS, RowParser
+from hf_plm.data.parse import RowParser
 from hf_plm.data.sources import ReadOptions
 from hf_plm.data.text import Record
 from hf_plm.processor.example import Example

@@ -9,10 +9,12 @@ from transformers import GPT2Config, GPT2ForSequenceClassification
 from hf_plm import TokenBudgetSampler
 from hf_plm.batching.batch import Batch
 from hf_plm.data.columns import columns_fingerprint
+from hf_plm.data.identities import Identity, identify
 from hf_plm.models.weights import weights_fingerprint
+from hf_plm.tasks.ledger import Part
 from hf_plm.testing import tiny_tokenizer
-from hf_plm.training.checkpoint import StateKey
 from hf_plm.training.loss import LossOutput
+from hf_plm.training.state import StateKey
 from hf_plm.training.task import Task
 
 
@@ -36,7 +38,10 @@ def make_sampler(rows, num_slots, seed):
 
 
 def build(context, model, processor):
-    rows, eval_rows = context.hold_out(Dataset.from_json(context.config.data[0]), None)
+    data = Dataset.from_json(context.config.data[0])
+    (rows,), eval_rows = context.hold_out(
+        [Part(data, identify(data, lambda row: Identity("", bytes(row["digits"]))))], []
+    )
     model = GPT2ForSequenceClassification(GPT2Config.from_pretrained(context.config.model))
     return Task(
         model=model,

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+from hf_plm.data.unused import Findings
 from hf_plm.errors import DataError, UsageError
 
 
@@ -19,6 +20,7 @@ class Batch:
     origins: tuple[str, ...] = ()  # of its rows
     errors: tuple[DataError, ...] = ()  # of rows that are missing from it because they could not be loaded
     fatal_error: UsageError | None = None  # why a stream cannot go on
+    findings: Findings | None = None  # from reading the rows of a stream
     num_shortened: int = 0  # rows of a stream that are not whole; stored rows were counted when they were prepared
 
     def to(self, device: torch.device) -> Self:

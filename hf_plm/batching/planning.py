@@ -49,6 +49,8 @@ def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
     last = count - 1
     step_tokens, step_tiles, step_rows = (limit * replicas for limit in limits)
     placed = bytearray(count)
+    # Links that skip placed items. One item may wait for long, and each step would pass all that were placed since.
+    following = list(range(1, count + 1))
     waiting: list[int] = []  # keys, sorted
     oldest = arrived = 0
     steps = []
@@ -57,15 +59,17 @@ def packed_steps(sizes: Sizes, limits: Limits, replicas: int) -> list[Step]:
         # The oldest items, until they would fill the step.
         due = []
         due_tokens = due_tiles = due_rows = 0
-        item = oldest
+        item = previous = oldest
         while item < count and due_tokens < step_tokens and due_tiles < step_tiles and due_rows < step_rows:
-            if not placed[item]:
-                due.append(keys[item])
-                due_tokens += tokens[item]
-                due_tiles += tiles[item]
-                due_rows += rows[item]
-            item += 1
-        newest = max(item, arrived + _LOOKAHEAD + len(due) - len(waiting), arrived)
+            if placed[item]:
+                item = following[previous] = following[item]
+                continue
+            due.append(keys[item])
+            due_tokens += tokens[item]
+            due_tiles += tiles[item]
+            due_rows += rows[item]
+            item, previous = following[item], item
+        newest = max(previous + 1, arrived + _LOOKAHEAD + len(due) - len(waiting), arrived)
         for key in keys[arrived:newest]:
             insort(waiting, key)
         arrived = newest

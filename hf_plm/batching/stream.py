@@ -16,6 +16,7 @@ from hf_plm.data.files import Shard
 from hf_plm.data.infinite import Cursor, InfiniteSources
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.data.text import Record
+from hf_plm.data.unused import Findings
 from hf_plm.errors import DataError, UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
@@ -87,12 +88,13 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
             buffer, batches_given = state[_BUFFER], state[_BATCHES_GIVEN]
             cursors = [Cursor.from_state_dict(cursor) for cursor in state[_CURSORS]]
         streams = [self.sources.records(index, cursor, reader, num_readers) for index, cursor in enumerate(cursors)]
-        errors: list[DataError] = []  # They travel with the next batch.
+        errors: list[DataError] = []  # These, and the findings, travel with the next batch.
+        findings = Findings()
         empty_buffers = 0
         while True:
             buffer_start = [cursor.state_dict() for cursor in cursors]
             seed = self.layout.seed_for(reader, buffer)
-            examples = self._fill_buffer(streams, seed, errors)
+            examples = self._fill_buffer(streams, seed, errors, findings)
             if reader == buffer == 0:
                 self.sources.warn_of_unseen_columns()
             empty_buffers = 0 if examples else empty_buffers + 1
@@ -102,19 +104,22 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
                 if index >= batches_given:
                     batch = self.collate([examples[row] for row in rows], seed)
                     batch.errors = (*errors, *batch.errors)
+                    batch.findings = findings
                     batch.num_shortened = sum(bool(examples[row].shortened) for row in rows)
                     yield _Item(batch, worker, {_BUFFER: buffer, _BATCHES_GIVEN: index + 1, _CURSORS: buffer_start})
-                errors = []
+                errors, findings = [], Findings()
             buffer, batches_given = buffer + 1, 0
 
     def _fill_buffer(
-        self, streams: list[Iterator[tuple[Shard, Record]]], seed: int, errors: list[DataError]
+        self, streams: list[Iterator[tuple[Shard, Record]]], seed: int, errors: list[DataError], findings: Findings
     ) -> list[Example]:
         """Draw rows from the sources by weight. Bad rows are added to `errors`."""
         encoder, weights, examples = self.processor.encoder(), np.array(self.sources.weights), []
         counts = np.random.default_rng(seed).multinomial(self.buffer_size, weights / weights.sum())
         for stream, count in zip(streams, counts, strict=True):
-            for row in self.sources.parser.parse_records(islice(stream, count)):
+            for row in self.sources.parser.parse_records(islice(stream, count), self.sources.may_download):
+                if not isinstance(row, DataError):
+                    findings.add(row.unused_keys, row.warnings, row.conversation.origin)
                 result = row if isinstance(row, DataError) else encoder.try_encode(row.conversation)
                 if isinstance(result, DataError):
                     errors.append(result)

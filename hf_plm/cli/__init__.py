@@ -13,7 +13,7 @@ from hf_plm.cli.arguments import Command, parse_settings
 from hf_plm.cli.preflight import preflight
 from hf_plm.commands import configs
 from hf_plm.config import EvaluateConfig, TrainConfig
-from hf_plm.errors import RanksFailed, UsageError, escape, quoted, suggestion
+from hf_plm.errors import RankError, RanksFailed, UsageError, escape, quoted, suggestion
 from hf_plm.processes import exit_with_launcher, is_launched_rank, is_main_process, no_garbage_collection
 from hf_plm.version import __version__
 
@@ -25,6 +25,7 @@ COMMANDS = {
     "train": Command("Train a PLM, a vision tower or a masked model.", TrainConfig),
     "evaluate": Command("Measure a PLM's loss and answers on held-out data.", EvaluateConfig, ("data",)),
     "generate": Command("Answer a question, or fill in masks.", configs.GenerateConfig, ("prompt",)),
+    "cache": Command("Show what the cache holds, or clear it.", configs.CacheConfig),
     "convert": Command("Convert between Meta's layout and transformers'.", configs.ConvertConfig, ("source", "target")),
 }
 
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (UsageError, OSError) as error:
-        if is_main_process() or not isinstance(error, UsageError):
+        if is_main_process() or isinstance(error, RankError | OSError):
             print(escape(f"Error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

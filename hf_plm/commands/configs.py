@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hf_plm.config import (
     FOUR_BIT_HELP,
+    LARGEST_SEED,
     PRECISION_HELP,
     PRECISIONS,
     SAVE_DTYPES,
@@ -45,7 +46,11 @@ class GenerateConfig(ModelConfig):
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     load_in_4bit: bool = setting(False, FOUR_BIT_HELP)
     steps: int = setting(8, "For a masked model: the rounds in which masks are filled.", at_least=1)
-    seed: int = setting(0, "Decides what is sampled.", at_least=0)
+    seed: int = setting(0, "Decides what is sampled.", at_least=0, at_most=LARGEST_SEED)
+
+    def idle_settings(self) -> dict[str, str]:
+        without_video = {} if self.video else dict.fromkeys(("start_time", "end_time"), "without video")
+        return super().idle_settings() | without_video
 
 
 @dataclass(kw_only=True)
@@ -62,3 +67,8 @@ class ConvertConfig(Config):
     target: str | None = setting(None, "A new folder.", is_path=True)
     to: str | None = setting(None, "The layout to write; by default, the other one.", choices=("meta", "transformers"))
     dtype: str | None = setting(None, "The dtype to write; by default, the source's.", choices=SAVE_DTYPES)
+
+
+@dataclass(kw_only=True)
+class CacheConfig(Config):
+    clear: bool = setting(False, "Delete all of it. No run may be using it.")

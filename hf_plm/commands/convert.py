@@ -4,6 +4,7 @@ from pathlib import Path
 
 from hf_plm.commands.configs import ConvertConfig
 from hf_plm.config import required
+from hf_plm.errors import escape
 from hf_plm.models.convert import convert
 
 
@@ -12,5 +13,5 @@ def run(config: ConvertConfig) -> int:
         required(config.source, "source"), Path(required(config.target, "target")), config.to, config.dtype
     )
     owner = "Meta's" if layout == "meta" else "transformers'"
-    print(f"Wrote {config.target} in {owner} layout.")
+    print(escape(f"Wrote {config.target} in {owner} layout."))
     return 0

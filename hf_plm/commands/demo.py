@@ -34,7 +34,10 @@ def run(config: DemoConfig) -> int:
         require_empty(folder, "Choose another output_dir.")
     _download(config.model, config.vision_model)
     write_dataset(data)
-    print(f"Wrote a dataset to {data}. To train on your own, copy its pattern: each line of train.jsonl is like")
+    print(
+        escape(f"Wrote a dataset to {data}."),
+        "To train on your own, copy its pattern: each line of train.jsonl is like",
+    )
     print(" ", (data / "train.jsonl").read_text().partition("\n")[0])
 
     # A small picture needs few tokens: 112 pixels are 8 × 8 patches, pooled to 2 × 2.
@@ -92,7 +95,7 @@ def run(config: DemoConfig) -> int:
         "--prompt",
         QUESTION,
     ]
-    print(f"Next, try:\n  {_as_typed(command)}")
+    print(escape(f"Next, try:\n  {_as_typed(command)}"))
     return 0
 
 

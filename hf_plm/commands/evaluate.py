@@ -21,8 +21,8 @@ from hf_plm.config import EvaluateConfig, required
 from hf_plm.data.columns import column
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.rejects import write_rejects
-from hf_plm.data.sources import ReadOptions, parse_sources
-from hf_plm.errors import DataError, UsageError
+from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
+from hf_plm.errors import DataError, UsageError, escape
 from hf_plm.generation.answers import Question, generate_answers, last_questions
 from hf_plm.generation.scores import SCORES, score_answer
 from hf_plm.models.attention import use_packed_attention
@@ -34,7 +34,14 @@ from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import eval_loader
 from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.tasks.sft.data import ConversationCollator
-from hf_plm.training.distributed import compute_dtype, main_process_first, parallel_layout, start_accelerator
+from hf_plm.training.distributed import (
+    compute_dtype,
+    main_process_first,
+    parallel_layout,
+    require_same_on_all_ranks,
+    start_accelerator,
+)
+from hf_plm.training.failures import explain_lost_processes
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loss import next_token_loss
 from hf_plm.training.model_setup import require_bitsandbytes
@@ -49,7 +56,7 @@ def run(config: EvaluateConfig) -> int:
     if not hand_to_launcher(results) and is_main_process():
         print(json.dumps(results, indent=2))
         if config.generate:
-            print(f"Each answer is in {config.predictions}.", file=sys.stderr)
+            print(escape(f"Each answer is in {config.predictions}."), file=sys.stderr)
     return 0
 
 
@@ -79,6 +86,12 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
         require_bitsandbytes("load_in_4bit")
     if should_launch(config):
         return launch("evaluate", config)
+    config.warn_of_idle_settings()
+    with explain_lost_processes():
+        return _evaluate(config, sources, predictions)
+
+
+def _evaluate(config: EvaluateConfig, sources: list[DataSource], predictions: Path) -> dict[str, float]:
     accelerator = start_accelerator(config.precision)
     dtype = compute_dtype(accelerator)
     rejects = predictions.with_suffix(".rejects.jsonl")
@@ -88,6 +101,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
         datasets = [load_examples([source], processor, options, rejects, quiet).examples for source in sources]
         model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
     layout = parallel_layout(accelerator, config)
+    require_same_on_all_ranks({"the number of rows": sum(map(len, datasets))})
     evaluation = _Evaluation(accelerator, layout, config, model, processor, concatenate_datasets(datasets))
     with fast_products(accelerator.device, dtype):
         results = evaluation.losses(rejects)
@@ -125,10 +139,15 @@ class _Evaluation:
         budget = BatchBudget.from_config(self.config, self.processor.max_length)
         loader = eval_loader(self.examples, ConversationCollator(self.processor, budget), budget.sampler, self.layout)
         bad_rows: list[DataError] = []
-        on_skipped = bad_rows.extend if self.config.on_error == "skip" else None
+
+        def on_bad_rows(errors: list[DataError]) -> None:
+            if self.config.on_error != "skip":
+                raise errors[0]
+            bad_rows.extend(errors)
+
         with use_packed_attention(self.model) if budget.packing else nullcontext():
             model_with_loss = ModelWithLoss(self.model, next_token_loss).eval()
-            means = evaluate_loss(self.accelerator, model_with_loss, loader, on_skipped)
+            means = evaluate_loss(self.accelerator, model_with_loss, loader, on_bad_rows)
         if bad_rows and self.accelerator.is_main_process:
             write_rejects(rejects, "evaluation", bad_rows)
             logger.warning("%d more rows proved unreadable, and are in %s", len(bad_rows), rejects)

@@ -1,5 +1,6 @@
 """`generate`: answers from Python, and one streamed to the terminal."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
@@ -11,8 +12,8 @@ from hf_plm.config import required
 from hf_plm.conversation import Conversation
 from hf_plm.data.files import list_shards
 from hf_plm.data.parse import RowParser
-from hf_plm.data.shapes import with_blank_answer
 from hf_plm.data.sources import DataSource, ReadOptions
+from hf_plm.data.unused import Findings, describe_unused
 from hf_plm.decoding import masked_decode
 from hf_plm.errors import DataError, UsageError, escape, require_at_least
 from hf_plm.generation.answers import encode_prompts, generate_answers
@@ -23,6 +24,8 @@ from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.tasks.masked_lm import is_masked_model, load_masked_model
 from hf_plm.training.model_setup import require_bitsandbytes
 
+logger = logging.getLogger(__name__)
+
 
 def generate(
     model: PerceptionLMForConditionalGeneration,
@@ -32,6 +35,8 @@ def generate(
     batch_size: int = 8,
     max_new_tokens: int = 256,
     media_root: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    ignore_columns: Sequence[str] = (),
     **options: object,
 ) -> list[str]:
     """Answer questions about text, pictures or videos.
@@ -44,6 +49,8 @@ def generate(
         batch_size (`int`, *optional*, defaults to 8): The questions answered at once.
         max_new_tokens (`int`, *optional*, defaults to 256): The longest answer.
         media_root (`str` or `os.PathLike`, *optional*): Where media paths start; by default, the working folder.
+        columns (`dict[str, str]`, *optional*): As in `read_conversations`.
+        ignore_columns (`list[str]`, *optional*): As in `read_conversations`.
         **options: Passed to `model.generate`. Answers are greedy unless these say otherwise.
 
     Returns:
@@ -60,30 +67,35 @@ def generate(
     require_at_least(1, batch_size=batch_size)
     if isinstance(questions, str | Mapping):
         raise UsageError("questions is one question. Put it in a list.")
-    conversations, answers = _parse_questions(questions, media_root), []
+    reading = ReadOptions(media_root=media_root, columns=columns, ignore_columns=ignore_columns, for_prompts=True)
+    conversations, answers = _parse_questions(questions, reading), []
     for start in range(0, len(conversations), batch_size):
         prompts = encode_prompts(processor, conversations[start : start + batch_size])
         answers += generate_answers(model, processor, prompts, max_new_tokens, **options)
     return answers
 
 
-def _parse_questions(
-    questions: Sequence[str | Mapping[str, object]], media_root: PathLike | None
-) -> list[Conversation]:
-    rows = [with_blank_answer({"question": one} if isinstance(one, str) else one) for one in questions]
-    options, conversations = ReadOptions(media_root=media_root), []
+def _parse_questions(questions: Sequence[str | Mapping[str, object]], options: ReadOptions) -> list[Conversation]:
+    rows = [{"question": one} if isinstance(one, str) else one for one in questions]
+    conversations, findings = [], Findings()
     for row in RowParser(options).parse_shards(list_shards([DataSource(rows)], options)):
         if isinstance(row, DataError):
             raise row
+        findings.add(row.unused_keys, row.warnings, row.conversation.origin)
         messages = list(row.conversation.messages)
         while messages and messages[-1].role == "assistant":
             messages.pop()
         conversations.append(row.conversation._replace(messages=tuple(messages)))
+    for warning in findings.describe_warnings():
+        logger.warning("%s", warning)
+    if findings.unused_keys:
+        logger.warning("%s", describe_unused(findings.unused_keys))
     return conversations
 
 
 def run(config: GenerateConfig) -> int:
     source, question = required(config.model, "model"), required(config.prompt, "prompt")
+    config.warn_of_idle_settings()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if is_masked_model(source):
         print(escape(_fill_masks(config, source, question, device)))
@@ -92,7 +104,7 @@ def run(config: GenerateConfig) -> int:
         require_bitsandbytes("load_in_4bit")
     processor = load_processor(config, for_weights=True)
     row = {name: getattr(config, name) for name in ("image", "video", "start_time", "end_time", "system")}
-    (conversation,) = _parse_questions([{"question": question, **row}], None)
+    (conversation,) = _parse_questions([{"question": question, **row}], ReadOptions(for_prompts=True))
     try:
         prompts = encode_prompts(processor, [conversation._replace(origin="")])  # before the weights load
     except DataError as error:

@@ -9,10 +9,10 @@ from hf_plm.config import required
 from hf_plm.conversation import conversations_in
 from hf_plm.data.columns import column
 from hf_plm.data.prepare import encode_rows
-from hf_plm.data.read import read_rows
+from hf_plm.data.read import read_rows, warn_of_unused_keys
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.data.sources import ReadOptions, parse_sources
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, escape
 from hf_plm.reports.check import histogram
 from hf_plm.reports.console import print_rows
 from hf_plm.reports.page import render_page
@@ -25,13 +25,12 @@ _ERRORS_SHOWN = 5
 
 
 def run(config: InspectConfig) -> int:
-    sources, options = (
-        parse_sources(required(config.data, "data"), config.datasets_yaml),
-        ReadOptions.from_config(config),
-    )
+    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+    options = ReadOptions.from_config(config)
     processor, rows = processor_for_reports(config), read_rows(sources, options)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())
+    warn_of_unused_keys(rows)
     from_start = rows.numbers() >= config.start
     if not from_start.any():
         raise UsageError(f"start is {config.start}, but {rows.name} has no readable row from there on. Lower it.")
@@ -54,5 +53,5 @@ def run(config: InspectConfig) -> int:
     )
     Path(config.html).parent.mkdir(parents=True, exist_ok=True)
     Path(config.html).write_text(page, encoding="utf-8")
-    print(f"Wrote {config.html}")
+    print(escape(f"Wrote {config.html}"))
     return 0

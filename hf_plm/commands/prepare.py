@@ -7,7 +7,7 @@ from hf_plm.config import required
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.prepared_folder import save_prepared
 from hf_plm.data.sources import ReadOptions, parse_sources
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, escape
 from hf_plm.tasks.loading import load_processor
 
 
@@ -20,5 +20,5 @@ def run(config: PrepareConfig) -> int:
     prepared = load_examples(sources, processor, ReadOptions.from_config(config), quiet=True)
     save_prepared(prepared, processor, folder)
     rejects = ", with the skipped rows in rejects.jsonl" if prepared.summary.skipped else ""
-    print(f"{prepared.summary}. Saved in {folder}{rejects}.")
+    print(escape(f"{prepared.summary}. Saved in {folder}{rejects}."))
     return 0

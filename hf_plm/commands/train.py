@@ -10,36 +10,40 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.tracking import get_available_trackers
+from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 
 from hf_plm.batching.batch import Batch
 from hf_plm.config import TASKS, TrainConfig, required
-from hf_plm.errors import UsageError
+from hf_plm.errors import DataError, UsageError, escape
 from hf_plm.models.adapters import load_adapter
 from hf_plm.models.precision import DTYPES
 from hf_plm.run_folder import (
     ADAPTER_FOLDER,
-    STATE_FILE,
-    latest_checkpoint,
     latest_values,
     lock_output_dir,
     read_metrics,
     start_run,
 )
 from hf_plm.tasks.base import TaskContext
-from hf_plm.training.checkpoint import StateKey, TrainingState, load_weights
+from hf_plm.tasks.ledger import Ledger
+from hf_plm.training.checkpoint import load_weights
 from hf_plm.training.distributed import (
     compute_dtype,
     launcher_asks_for_fsdp,
     main_process_first,
     parallel_layout,
+    require_same_on_all_ranks,
     start_accelerator,
     sync_errors,
 )
+from hf_plm.training.failures import explain_full_disk, explain_lost_processes
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
 from hf_plm.training.memory import explain_out_of_memory
 from hf_plm.training.model_setup import ModelSetup, require_bitsandbytes
+from hf_plm.training.resume import resume_point
+from hf_plm.training.state import MISREAD, StateKey, TrainingState
 from hf_plm.training.task import Processor, Task, TrainResult
 
 logger = logging.getLogger(__name__)
@@ -75,7 +79,7 @@ def train(
     ...     model="facebook/Perception-LM-1B", data="train.jsonl", output_dir="runs/first", lora_rank=16
     ... )
     >>> result = train(config)  # doctest: +ELLIPSIS
-    Training ...
+    Activation checkpointing: ...
     ```
     """
     required(config.data, "data")
@@ -96,9 +100,10 @@ def train(
         names = ", ".join(sorted(missing_trackers))
         raise UsageError(f"report_to names {names}, which is no installed tracker. Install it with pip.")
 
+    config.warn_of_idle_settings()
     trackers = {"log_with": config.report_to, "project_dir": output_dir} if output_dir else {}
     accelerator = start_accelerator("fp16" if config.auto_loss_scaling else config.precision, **trackers)
-    with ExitStack() as stack, explain_out_of_memory(config):
+    with explain_lost_processes(), explain_full_disk(), ExitStack() as stack, explain_out_of_memory(config):
         with sync_errors():
             if output_dir and accelerator.is_main_process:
                 stack.enter_context(lock_output_dir(output_dir, config))
@@ -119,8 +124,10 @@ def _train(
         logger.warning("fsdp has nothing to shard among, with one rank. For several, set replication_factor.")
     settings = config.fixed_settings() | {StateKey.MICROBATCHES_PER_STEP: layout.num_slots}
     checkpoint = None
-    if output_dir and config.resume:  # A finished run has its state at the top.
-        checkpoint = output_dir if (output_dir / STATE_FILE).exists() else latest_checkpoint(output_dir)
+    if output_dir and config.resume:
+        with sync_errors():
+            found = [resume_point(output_dir)] if accelerator.is_main_process else []
+        (checkpoint,) = gather_object(found)
     state = TrainingState.read(checkpoint) if checkpoint else TrainingState(settings, {})
     if checkpoint:
         state.require_same_settings(settings, checkpoint)  # These first, because it takes no time.
@@ -131,6 +138,8 @@ def _train(
         output_dir=output_dir,
         exit_stack=stack,
         checkpoint=checkpoint,
+        began_in_release_1=state.began_in_release == 1,
+        ledger=Ledger(output_dir, is_resuming=checkpoint is not None, skips_bad_rows=config.on_error == "skip"),
         device=accelerator.device,
         dtype=compute_dtype(accelerator),
         returns_model=model is not None and not layout.is_sharded,
@@ -139,14 +148,22 @@ def _train(
         stack.enter_context(_restoring(model, DTYPES[config.save_dtype]))
     torch.manual_seed(config.seed)
     build = import_module(TASKS[config.task]).build
-    with main_process_first(accelerator):
+    with main_process_first(accelerator), _explaining_release_1(state, checkpoint):
         task: Task[Batch] = build(context, model, processor)
 
     fingerprints = {StateKey.MODEL: task.model_fingerprint, **task.data_fingerprints}
+    require_same_on_all_ranks(
+        {
+            **fingerprints,
+            "the number of steps": task.train_loader.total_steps,
+            "the number of held-out batches": task.eval_loader.total_steps if task.eval_loader else 0,
+        }
+    )
+    fingerprints |= context.ledger.stored_fingerprints()
     if checkpoint:
         state.require_same_fingerprints(fingerprints, checkpoint)
         if checkpoint == output_dir:
-            accelerator.print(f"The run in {output_dir} is already finished.")
+            accelerator.print(escape(f"The run in {output_dir} is already finished."))
             if context.returns_model and config.lora_rank:
                 load_adapter(task.model, str(checkpoint / ADAPTER_FOLDER))
             elif context.returns_model:
@@ -160,6 +177,7 @@ def _train(
         with sync_errors():
             if accelerator.is_main_process:
                 start_run(output_dir, config, resumed=checkpoint is not None)
+                context.ledger.write(fingerprints)
         accelerator.init_trackers("logs", {name: str(value) for name, value in config.as_dict().items()})
         for tracker in accelerator.trackers:
             stack.callback(tracker.finish)
@@ -168,6 +186,16 @@ def _train(
     if context.returns_model:
         stack.callback(setup.restore)
     return Loop(accelerator, config, task, setup, layout, state, checkpoint, output_dir).run()
+
+
+@contextmanager
+def _explaining_release_1(state: TrainingState, checkpoint: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        if state.began_in_release > 1 or error.cause.startswith(("missing", "unreadable")):
+            raise
+        raise UsageError(f"{checkpoint} cannot be resumed: {str(error).rstrip('.')}. {MISREAD}") from None
 
 
 @contextmanager

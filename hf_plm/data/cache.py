@@ -11,6 +11,8 @@ import xxhash
 
 logger = logging.getLogger(__name__)
 
+INFO_FILE = "info.json"  # in the folder of each source that was read
+
 _recorded_warnings: ContextVar[list[str] | None] = ContextVar("recorded_warnings", default=None)
 
 

@@ -15,6 +15,7 @@ from hf_plm.data.text import Record
 logger = logging.getLogger(__name__)
 
 _MAY_BE_EMPTY_BYTES = 2**14
+_SHARDS_SAMPLED, _ROWS_SAMPLED = 16, 2000
 _STORED_NAMES = {"epoch": "lap", "shard": "part", "record": "record"}  # of a cursor's fields, in checkpoints
 
 
@@ -53,7 +54,7 @@ class InfiniteSources:
         """An empty file would starve its reader."""
         if shard.size is None or shard.size > _MAY_BE_EMPTY_BYTES:
             return True
-        return next(shard.read(self.parser.count_known_columns), None) is not None
+        return next(shard.read(self.parser.known_columns), None) is not None
 
     @property
     def fingerprint(self) -> list[object]:
@@ -61,9 +62,19 @@ class InfiniteSources:
         files = [[shard.name.rpartition("/")[2], shard.size] for shards in self._shards for shard in shards]
         return [*files, *self.weights]
 
+    def first_records(self) -> Iterator[Record]:
+        """A sample of the rows: the start of each source's first files."""
+        for shards in self._shards:
+            for shard in shards[:_SHARDS_SAMPLED]:
+                yield from islice(shard.read(self.parser.known_columns), _ROWS_SAMPLED)
+
+    @property
+    def may_download(self) -> bool:
+        return any(shard.fetch for shards in self._shards for shard in shards)
+
     def warn_of_unseen_columns(self) -> None:
         """Not an error, as it is for stored data: they may be in files that are still to come."""
-        if unseen := self.parser.unseen_columns:
+        if unseen := self.parser.mapping.unseen_columns:
             logger.warning("columns maps %s, which none of the stream's first rows has. Check the spelling.", unseen)
 
     def records(self, source: int, cursor: Cursor, reader: int, num_readers: int) -> Iterator[tuple[Shard, Record]]:
@@ -75,7 +86,7 @@ class InfiniteSources:
             own = [shards[index] for index in (order[reader::num_readers] if by_file else order)]
             is_empty = cursor.shard == cursor.record == 0
             for shard in own[cursor.shard :]:
-                for record in islice(shard.read(self.parser.count_known_columns), cursor.record, None):
+                for record in islice(shard.read(self.parser.known_columns), cursor.record, None):
                     cursor.record += 1
                     is_empty = False
                     # The epoch shifts whose turn it is, so that with fewer rows than readers each still gets some.

@@ -46,7 +46,7 @@ def json_rows(stream: IO[str], name: str) -> Iterator[Record]:
     opens_array = bool(lines) and lines[0].startswith("[") and not (len(lines) > 1 and lines[0].endswith("]"))
     spans_lines = bool(lines) and lines[0].startswith("{") and 2 * whole_lines < len(lines) - 1
     if opens_array or (spans_lines and not lines[1].startswith("{")):
-        return _ValueReader(stream, name).rows()
+        return ValueReader(stream, name).rows()
     return _json_lines(stream, name)
 
 
@@ -70,14 +70,15 @@ def _json_lines(stream: IO[str], name: str) -> Iterator[Record]:
         yield Record(format_origin(name, row, number), row, value)
 
 
-class _ValueReader:
-    """The items of arrays, or objects that follow one another, through a buffer of about one row."""
+class ValueReader:
+    """JSON values of any size, through a buffer of about one row."""
 
     def __init__(self, stream: IO[str], name: str) -> None:
         self._stream, self._name = stream, name
         self._buffer, self._position, self._lines_before = "", 0, 0
 
     def rows(self) -> Iterator[Record]:
+        """The items of arrays, or objects that follow one another."""
         row, in_array = 0, False
         while mark := self._peek():
             if mark == ",":
@@ -91,8 +92,7 @@ class _ValueReader:
             try:
                 value, text = self._value()
             except DataError as error:
-                line = self._lines_before + self._buffer.count("\n", 0, self._position) + 1
-                raise error.at(format_origin(self._name, row, line)) from None
+                raise error.at(format_origin(self._name, row, self.line)) from None
             try:
                 value = _check_limits(value, text)
             except DataError as error:
@@ -106,6 +106,44 @@ class _ValueReader:
                 cause="broken JSON",
                 origin=format_origin(self._name, row + 1),
             )
+
+    @property
+    def line(self) -> int:
+        return self._lines_before + self._buffer.count("\n", 0, self._position) + 1
+
+    def is_at_end(self) -> bool:
+        return not self._peek()
+
+    def members(self) -> Iterator[tuple[str, object]]:
+        """The keys and values of an object. An array comes as an iterator, which is good until the next member."""
+        for _ in self._items("{", "}"):
+            key = self._next_value()
+            self._expect(":")
+            if self._peek() != "[":
+                yield str(key), self._next_value()
+                continue
+            items = (self._next_value() for _ in self._items("[", "]"))
+            yield str(key), items
+            for _ in items:
+                pass
+
+    def _items(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops at the start of each item."""
+        self._expect(opening)
+        while self._peek() != closing:
+            yield
+            if self._peek() != closing:
+                self._expect(",")
+        self._position += 1
+
+    def _expect(self, mark: str) -> None:
+        if self._peek() != mark:
+            raise _broken(json.JSONDecodeError(f"Expecting {mark!r}", self._buffer, self._position), "Mend the JSON.")
+        self._position += 1
+
+    def _next_value(self) -> object:
+        self._peek()
+        return _check_limits(*self._value())
 
     def _fill(self) -> bool:
         """Drop what was used, and read at least as much again as is left."""

@@ -1,48 +1,40 @@
-"""A record, in any shape, to a `Conversation`: its columns are renamed, and its messages matched with its media."""
+"""A record, in any shape, to a `Conversation`, with an account of the keys that it did not use."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import pyarrow as pa
-from PIL import Image
 
-from hf_plm.conversation import (
-    Conversation,
-    Media,
-    MediaKind,
-    MediaPart,
-    Message,
-    ParsedMessage,
-    as_number,
-    as_text,
-    audio_error,
-    conversations_in,
-    normalize_keys,
-    tool_call_error,
-)
-from hf_plm.data.cache import downloads_folder, warn_about_source
+from hf_plm.conversation import Conversation, Media, Message
+from hf_plm.conversation.fields import Fields, as_text
+from hf_plm.conversation.messages import MediaPart, audio_error, with_clip
+from hf_plm.data.cache import downloads_folder
+from hf_plm.data.column_mapping import COLUMNS, ColumnMapping
 from hf_plm.data.files import Shard
-from hf_plm.data.shapes import ANSWERS, CAPTION, QUESTION_ANSWER, SHAPES, Shape, accepted_answers
-from hf_plm.data.sources import ReadOptions
-from hf_plm.data.text import Record
-from hf_plm.data.values import (
-    IMAGE_SUFFIXES,
-    VIDEO_SUFFIXES,
-    as_bbox_map,
-    as_box,
-    as_list,
-    as_media,
-    mapping_hint,
-    media_list,
+from hf_plm.data.media_values import as_media, media_list
+from hf_plm.data.row_boxes import as_regions, read_boxes
+from hf_plm.data.row_media import match_media
+from hf_plm.data.shapes import (
+    CAPTION,
+    PAIR_COLUMNS,
+    PREFERENCE,
+    QUESTION_ANSWER,
+    TEXT_COLUMNS,
+    add_blank_answer,
+    read_messages,
+    refuse_if_marked_bad,
+    refuse_tools,
+    shape_of,
+    with_system_text,
 )
-from hf_plm.errors import DataError, UsageError, bad_value, quoted
-from hf_plm.media.regions import BOX_TAG
+from hf_plm.data.sources import ReadOptions
+from hf_plm.data.text import KnownColumns, Record
+from hf_plm.data.unused import answer_list_warning, review
+from hf_plm.data.values import as_bbox_map, as_list, mapping_hint, parse_cell
+from hf_plm.errors import DataError, bad_value, quoted
 from hf_plm.media.remote import fetch, is_url, needs_opt_in
-from hf_plm.storage import JsonDict
 
 CONVERSATION_SCHEMA = pa.schema(
     {
@@ -65,16 +57,6 @@ CONVERSATION_SCHEMA = pa.schema(
     }
 )
 
-_MEDIA_COLUMNS: dict[MediaKind, tuple[str, ...]] = {
-    "image": ("images", "image", "image_path", "image_file_name", "image_file_names"),
-    "video": ("videos", "video", "video_path", "video_file_name", "video_file_names"),
-}
-_MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-_TEXT_COLUMNS = frozenset(key for shape in SHAPES for key in shape.keys)
-COLUMNS = _TEXT_COLUMNS | {
-    *(name for names in _MEDIA_COLUMNS.values() for name in names),
-    *("file_name", "file_names", "system", "history", "start_time", "end_time", "bbox_map", "bbox", "width", "height"),
-}
 _DOWNLOADS_AT_ONCE = 16
 
 
@@ -82,6 +64,8 @@ class ParsedRow(NamedTuple):
     conversation: Conversation
     shape: str
     number: int  # in its file
+    unused_keys: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class RowParser:
@@ -89,46 +73,30 @@ class RowParser:
 
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
-        # Our name → the user's.
-        columns = {ours.strip().lower(): theirs.strip().lower() for ours, theirs in (options.columns or {}).items()}
-        if columns.keys() - COLUMNS and set(columns.values()) <= COLUMNS:  # It can only be meant in reverse.
-            columns = {ours: theirs for theirs, ours in columns.items()}
-        if unknown := columns.keys() - COLUMNS:
-            raise UsageError(f"columns maps {sorted(unknown)}. Its keys must be among: {', '.join(sorted(COLUMNS))}.")
-        self._columns = columns
-        self._never_seen = set(columns.values())
-        self._has_read = False
-        self._warned_keys: set[str] = set()
-        # A mapped column wins over other spellings of the same thing, and over other shapes.
-        self._hidden = {*columns, *columns.values()}
-        for rivals in (*_MEDIA_COLUMNS.values(), ANSWERS, _TEXT_COLUMNS - {"input", "completion", *ANSWERS}):
-            if not columns.keys().isdisjoint(rivals):
-                self._hidden.update(rivals)
-
-    def count_known_columns(self, names: list[str]) -> int:
-        return len(_normalized_names(names) & {*COLUMNS, *self._columns.values()})
-
-    @property
-    def unseen_columns(self) -> list[str]:
-        """The mapped columns that no row so far has had; a misspelt one would go unnoticed otherwise."""
-        return sorted(self._never_seen) if self._has_read else []
+        self.mapping = ColumnMapping(options.columns, options.ignore_columns)
+        mapped = self.mapping.mapped_columns
+        self.known_columns = KnownColumns(COLUMNS | mapped, TEXT_COLUMNS | {*PAIR_COLUMNS, *mapped})
 
     def parse_shards(self, shards: Iterable[Shard]) -> Iterator[ParsedRow | DataError]:
         """Every row of the shards, in order."""
-        yield from self.parse_records((shard, record) for shard in shards for record in self._read(shard))
-        if unseen := self.unseen_columns:
+        shards = list(shards)
+        records = ((shard, record) for shard in shards for record in self._read(shard))
+        yield from self.parse_records(records, any(shard.fetch for shard in shards))
+        if unseen := self.mapping.unseen_columns:
             raise DataError(f"columns maps {unseen}, which no row has", "Check the spelling.", cause="unknown shape")
 
     def _read(self, shard: Shard) -> Iterator[Record]:
         try:
-            yield from shard.read(self.count_known_columns)
+            yield from shard.read(self.known_columns)
         except DataError as error:
             if not self._options.skip_broken_files:
                 raise
             yield Record(shard.name, 0, error)
 
-    def parse_records(self, records: Iterator[tuple[Shard, Record]]) -> Iterator[ParsedRow | DataError]:
-        if not self._options.allow_urls:
+    def parse_records(
+        self, records: Iterator[tuple[Shard, Record]], may_download: bool = False
+    ) -> Iterator[ParsedRow | DataError]:
+        if not (self._options.allow_urls or may_download):
             for shard, record in records:
                 yield self._try_parse(shard, record)
             return
@@ -140,182 +108,90 @@ class RowParser:
         try:
             if isinstance(record.value, DataError):
                 raise record.value
-            if isinstance(record.value, dict) and record.value.keys() >= set(Conversation._fields):
-                return ParsedRow(_saved_conversation(record.value), "messages", record.number)
             row = self.parse(record, str(shard.media_root))
+            media = row.conversation.media
+            if shard.fetch:
+                media = tuple(
+                    item if item.data is not None else item.with_paths(map(shard.fetch, item.paths)) for item in media
+                )
             if self._options.allow_urls:
-                fetched = tuple(fetch(media, downloads_folder()) for media in row.conversation.media)
-                return row._replace(conversation=row.conversation._replace(media=fetched))
-            for media in row.conversation.media:
-                if media.data is None and is_url(media.path):
-                    raise needs_opt_in(f"the {media.name} is remote")
+                media = tuple(fetch(item, downloads_folder()) for item in media)
+            for item in media:
+                if item.data is None and any(map(is_url, item.paths)):
+                    raise needs_opt_in(f"the {item.name} is remote")
         except DataError as error:
             return error.at(record.origin)
-        return row
+        if media is row.conversation.media:
+            return row
+        return row._replace(conversation=row.conversation._replace(media=media))
 
     def parse(self, record: Record, media_root: str) -> ParsedRow:
         """Raises `DataError` for a row that cannot be used."""
         given = record.value
         if not isinstance(given, Mapping):
             raise DataError(f"the row is {quoted(given)}", "Write each row as a JSON object.", cause="unknown shape")
-        row = self._rename_columns(given)
-        self._has_read = True
-        for name in ("audio", "audios"):
-            if media_list(row.get(name)):
-                raise audio_error(f"the row has the {name} {quoted(row[name])}")
-        if row.get("tools") not in (None, "", "[]", []):
-            raise tool_call_error(f"the row has the tools {quoted(row['tools'])}")
-
-        shape = _shape_of(row, list(given))
-        parsed = shape.read(row)
-        if row.get("system") not in (None, "") and not (parsed and parsed[0].role == "system"):
-            parsed.insert(0, ParsedMessage("system", [as_text(row["system"], "system")]))
-        media = _match_media(row, parsed, media_root)
-        if not media:
-            self._warn_of_ignored_media(given, record.origin)
-        if shape.name == CAPTION and not media:
+        row = self.mapping.apply(given)
+        if self._options.for_prompts:
+            add_blank_answer(row)
+        if "media" in given and given.keys() >= set(Conversation._fields):
+            shape, conversation = "messages", _saved_conversation(row, record.origin, media_root)
+        else:
+            shape, conversation = _conversation(row, record.origin, media_root)
+            if shape not in (CAPTION, PREFERENCE) and not self._options.for_prompts:
+                refuse_if_marked_bad(row, conversation.messages)
+        unused = [key for key in row.unused() if not self.mapping.is_ignored(key)]
+        warnings = list(review(unused, conversation, shape, media_root, self.mapping.is_ignored)) if unused else []
+        if shape == CAPTION and not conversation.media:
             raise DataError(
                 f"the row has a caption but no image or video among its keys {quoted(list(given))}",
                 f"Add an image. {mapping_hint('image')}",
                 cause="unknown shape",
             )
-        messages = tuple([_with_media_tags(message, single_media=len(media) == 1) for message in parsed])
-        answers = accepted_answers(row) if shape.name == QUESTION_ANSWER else ()
-        conversation = Conversation(messages, media, _regions(row, messages), answers, record.origin)
-        return ParsedRow(conversation, shape.name, record.number)
-
-    def _warn_of_ignored_media(self, given: Mapping[str, object], origin: str) -> None:
-        for key, value in given.items():
-            looks_like_media = isinstance(value, Image.Image) or (
-                isinstance(value, str) and value[-6:].lower().endswith(_MEDIA_SUFFIXES)
-            )
-            if looks_like_media and key not in self._warned_keys and not self.count_known_columns([key]):
-                self._warned_keys.add(key)
-                warn_about_source(
-                    f"{origin}: {quoted(key)} holds {quoted(value)}, but is no known key, so such rows have no media. "
-                    f"{mapping_hint('image', key)}"
-                )
-
-    def _rename_columns(self, given: Mapping[str, object]) -> JsonDict:
-        row = normalize_keys(given)
-        if not self._columns:
-            return row
-        present = _normalized_names(given) & set(self._columns.values())
-        if not present:
-            return row
-        self._never_seen -= present
-        mapped = {ours: row[theirs] for ours, theirs in self._columns.items() if theirs in row}
-        return {name: value for name, value in row.items() if name not in self._hidden} | mapped
+        if shape == QUESTION_ANSWER and (warning := answer_list_warning(conversation.messages[-1].content)):
+            warnings.append(warning)
+        unused_keys = tuple(dict.fromkeys([key.path for key in unused]))
+        return ParsedRow(conversation, shape, record.number, unused_keys, tuple(dict.fromkeys(warnings)))
 
 
-def _normalized_names(names: Iterable[str]) -> set[str]:
-    return set(normalize_keys(dict.fromkeys(names, True)))
+def _conversation(row: Fields, origin: str, media_root: str) -> tuple[str, Conversation]:
+    """The name of the row's shape, and what it says."""
+    for name in ("audio", "audios"):
+        if name in row and media_list(row.take(name)):
+            raise audio_error(f"the row has the {name} {quoted(row.peek(name))}")
+    refuse_tools(row)
+    shape = shape_of(row)
+    parsed, answers = shape.read(row)
+    messages, media = match_media(row, with_system_text(row, parsed), media_root)
+    messages, regions = read_boxes(row, messages)
+    return shape.name, Conversation(messages, media, regions, answers, origin)
 
 
-def _saved_conversation(row: JsonDict) -> Conversation:
-    """A row that `read_conversations` made, and the user saved."""
-    try:
-        (conversation,) = conversations_in(pa.Table.from_pylist([row], CONVERSATION_SCHEMA).to_pydict())
-    except (pa.ArrowException, TypeError) as error:
-        problem = f"the row has the columns of read_conversations, but not their types ({error})"
-        raise DataError(problem, "Store such rows with save_to_disk or to_parquet.", cause="bad value") from None
-    return conversation
+def _saved_conversation(row: Fields, origin: str, media_root: str) -> Conversation:
+    """A row that `read_conversations` made, and that the user has saved or changed since."""
+    messages = []
+    for role, parts, loss in read_messages(row, "messages"):
+        text = "".join(as_text(part, "a message beside the column media") for part in parts)
+        messages.append(Message(role, text, loss))
+    media = [_saved_media(row, item, media_root) for item in as_list(row.take("media") or [], "media")]
+    regions = None
+    if boxes := parse_cell(row.take("regions")):
+        if not isinstance(boxes, Mapping):
+            raise bad_value("regions", boxes, 'JSON such as {"bbox": [[20, 10, 40, 30]]}')
+        regions = as_regions(row.child(boxes, "regions"))
+    answers = [as_text(answer, "an item of answers") for answer in as_list(row.take("answers") or [], "answers")]
+    origin = as_text(row.take("origin") or origin, "origin")
+    return Conversation(tuple(messages), tuple(media), regions, tuple(answers), origin)
 
 
-def _shape_of(row: JsonDict, given_keys: list[str]) -> Shape:
-    for shape in SHAPES:
-        if not row.keys().isdisjoint(shape.keys):
-            return shape
-    if empty := _normalized_names(given_keys) & _TEXT_COLUMNS:
-        raise DataError(
-            f"{' and '.join(sorted(empty))} hold(s) null", "Give the row text, or remove it.", cause="missing text"
-        )
-    raise DataError(
-        f"the row's keys {quoted(given_keys)} fit no known shape",
-        f"Use conversations, messages, or question and answer. {mapping_hint('question')}",
-        cause="unknown shape",
-    )
-
-
-def _media_in_columns(row: JsonDict) -> dict[MediaKind, list[object]]:
-    found: dict[MediaKind, list[object]] = {"image": [], "video": []}
-    for kind, names in _MEDIA_COLUMNS.items():
-        for name in names:
-            if name in row and not found[kind]:
-                found[kind] = media_list(row[name])
-    if not any(found.values()):  # An image folder's metadata names pictures and videos alike.
-        for file in media_list(row.get("file_name", row.get("file_names"))):
-            found["video" if PurePosixPath(str(file)).suffix.lower() in VIDEO_SUFFIXES else "image"].append(file)
-    return found
-
-
-def _match_media(row: JsonDict, messages: list[ParsedMessage], media_root: str) -> tuple[Media, ...]:
-    """The row's pictures, then its videos, each in the order of its part in the messages if it has one."""
-    parts = []
-    for message in messages:
-        for part in message.parts:
-            if isinstance(part, MediaPart):
-                if message.role != "user":
-                    problem = f"a message of the {message.role} holds media"
-                    raise DataError(problem, "Move it to a user turn.", cause="misplaced media")
-                parts.append(part)
-    media = []
-    for kind, column in _media_in_columns(row).items():
-        sources = _fill_parts([part for part in parts if part.kind == kind], column, kind) if parts else column
-        media += [as_media(source, kind, media_root) for source in sources]
-    return tuple([item if item.kind == "image" else _with_clip(item, row) for item in media])
-
-
-def _fill_parts(parts: list[MediaPart], column: list[object], kind: MediaKind) -> list[object]:
-    """Each part's source: its own, or else an item of the row's column."""
-    if not parts:
-        return column
-    blanks = [part for part in parts if part.source is None]
-    if len(blanks) == len(column):
-        indices = [str(part.column_index) for part in blanks]
-        if set(indices) == {str(index) for index in range(len(column))}:
-            column = [column[int(index)] for index in indices]
-        unused = iter(column)
-        return [next(unused) if part.source is None else part.source for part in parts]
-    if not blanks and len(column) == len(parts):  # The column repeats what the parts carry.
-        return [part.source for part in parts]
-    raise DataError(
-        f"the messages have {len(parts)} {kind} part(s), {len(blanks)} without a source, and the row's "
-        f"{kind} column holds {len(column)}",
-        f"Give one {kind} for each part.",
-        cause="tags do not match media",
-    )
-
-
-def _with_clip(video: Media, row: JsonDict) -> Media:
-    def seconds(name: str) -> float | None:
-        return None if row.get(name, "") == "" else as_number(row[name], name)
-
-    start, end = seconds("start_time"), seconds("end_time")
-    return video._replace(start_time=start, end_time=end, bbox_map=as_bbox_map(row.get("bbox_map") or {}))
-
-
-def _with_media_tags(message: ParsedMessage, single_media: bool) -> Message:
-    """The parts as one text. A row's only picture or video opens its turn; several stay where their parts are."""
-    text = ""
-    for part in message.parts:
-        if isinstance(part, str):
-            text += part
-        elif single_media:
-            text = f"<{part.kind}>\n{text}"  # This newline is removed with the tag, so the text keeps its own.
-        else:
-            text += f"<{part.kind}>"
-    return Message(message.role, text, message.loss or message.role != "assistant")
-
-
-def _regions(row: JsonDict, messages: tuple[Message, ...]) -> str | None:
-    # Without a tag, bbox is an extra key like any other.
-    if "bbox" not in row or not any(BOX_TAG.search(message.content) for message in messages):
-        return None
-    regions: JsonDict = {"bbox": [as_box(box, "a box in bbox") for box in as_list(row["bbox"], "bbox")]}
-    for name in ("width", "height"):
-        if name in row:
-            regions[name] = as_number(row[name], name)
-            if regions[name] <= 0:
-                raise bad_value(name, row[name], "a number of pixels above 0")
-    return json.dumps(regions)
+def _saved_media(row: Fields, item: object, media_root: str) -> Media:
+    if not isinstance(item, Mapping) or item.get("kind") not in ("image", "video"):
+        raise bad_value("an item of media", item, '{"kind": "image" or "video", "path": …}')
+    fields = row.child(item, "media")
+    fields.take("kind")
+    path, data = fields.take("path"), fields.take("data")
+    if isinstance(path, str) and path.endswith("\n"):
+        path = Media("video", path).paths
+    media = as_media(path if data is None else {"bytes": data, "path": path}, item["kind"], media_root)
+    clip = with_clip(MediaPart(media.kind), fields)
+    boxes = as_bbox_map(fields.take("bbox_map") or {})
+    return media._replace(start_time=clip.start_time, end_time=clip.end_time, bbox_map=boxes)

@@ -1,8 +1,8 @@
 """`prepare_dataset`: conversations to examples, through a cached `Dataset.map`."""
 
-import os
+import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -10,15 +10,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from datasets import Dataset, Features
 
 from hf_plm.config import Data
-from hf_plm.conversation import conversations_in
+from hf_plm.conversation import Media, conversations_in
 from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column, dataset_fingerprint
 from hf_plm.data.prepared_folder import load_prepared
-from hf_plm.data.read import Rows, read_rows
+from hf_plm.data.read import Rows, read_rows, warn_of_unused_keys
 from hf_plm.data.rejects import (
     Prepared,
     Summary,
@@ -28,13 +27,16 @@ from hf_plm.data.rejects import (
     reject_line,
     should_skip,
 )
+from hf_plm.data.shared_media import examples_with_media
 from hf_plm.data.sources import DataSource, ReadOptions, is_prepared, require_no_split
 from hf_plm.errors import DataError
-from hf_plm.media.files import spellings
+from hf_plm.media.files import files_version
 from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import EXAMPLE_SCHEMA
+from hf_plm.processor.example import EXAMPLE_SCHEMA, leave_out_bytes
 from hf_plm.storage import PathLike
+
+logger = logging.getLogger(__name__)
 
 _SCHEMA = EXAMPLE_SCHEMA.append(pa.field("error", pa.string()))
 _BYTES_PER_BATCH = 2**25
@@ -47,6 +49,12 @@ def prepare_dataset(
     num_proc: int | None = None,
     on_error: str = "raise",
     *,
+    media_root: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    ignore_columns: Sequence[str] = (),
+    encoding: str | None = None,
+    split: str | None = None,
+    allow_urls: bool = False,
     rejects: PathLike | None = None,
 ) -> Dataset:
     """Tokenize conversations into examples for `PLMCollator`. No pixels are decoded.
@@ -59,6 +67,12 @@ def prepare_dataset(
         processor (`PLMProcessor`): The processor that will also collate them.
         num_proc (`int`, *optional*): The number of processes; by default, chosen from the size of the data.
         on_error (`str`, *optional*, defaults to `"raise"`): `"raise"` stops at a bad row, and `"skip"` leaves it out.
+        media_root (`str` or `os.PathLike`, *optional*): As in `read_conversations`.
+        columns (`dict[str, str]`, *optional*): As in `read_conversations`.
+        ignore_columns (`list[str]`, *optional*): As in `read_conversations`.
+        encoding (`str`, *optional*): As in `read_conversations`.
+        split (`str`, *optional*): As in `read_conversations`.
+        allow_urls (`bool`, *optional*, defaults to `False`): As in `read_conversations`.
         rejects (`str` or `os.PathLike`, *optional*):
             The file that lists skipped rows. By default it lies in the cache, and a warning names it.
 
@@ -76,7 +90,16 @@ def prepare_dataset(
     >>> longest = max(examples["length"])
     ```
     """
-    options = ReadOptions(skip_bad_rows=should_skip(on_error), num_proc=num_proc)
+    options = ReadOptions(
+        media_root=media_root,
+        columns=columns,
+        ignore_columns=ignore_columns,
+        encoding=encoding,
+        split=split,
+        allow_urls=allow_urls,
+        skip_bad_rows=should_skip(on_error),
+        num_proc=num_proc,
+    )
     return load_examples([DataSource(rows)], processor, options, rejects).examples
 
 
@@ -86,33 +109,49 @@ def load_examples(
     options: ReadOptions,
     rejects: PathLike | None = None,
     quiet: bool = False,
+    is_held_out: bool = False,
 ) -> Prepared:
-    """Read and prepare the sources, with one summary and one list of rejects for both steps."""
+    """Read and prepare the sources, with one summary and one list of rejects for both steps, unless `quiet`."""
     data, name = sources[0].data, sources[0].path
     if len(sources) == 1 and isinstance(data, Dataset) and set(EXAMPLE_SCHEMA.names) <= set(data.column_names):
-        require_no_split(options.split, "the dataset")
+        _require_no_reading(options, "the dataset")
         return Prepared(data, Summary(len(data)), lambda: iter(()))
     if len(sources) == 1 and name and is_prepared(Path(name).expanduser()):
-        require_no_split(options.split, name)
+        _require_no_reading(options, name)
         prepared = load_prepared(Path(name).expanduser(), processor)
     else:
         rows = read_rows(sources, options)
+        warn_of_unused_keys(rows)
         name, prepared = rows.name, encode_rows(rows, processor, options)
     if not len(prepared.examples):
         raise nothing_usable(name, prepared.errors())
     if not quiet:
         path = rejects or cache_folder() / f"rejects-{dataset_fingerprint(prepared.examples)}.jsonl"
-        log_summary(name, prepared, Path(path))
+        log_summary(name, prepared, Path(path), is_held_out)
     return prepared
+
+
+def _require_no_reading(options: ReadOptions, name: str) -> None:
+    require_no_split(options.split, name)
+    for setting in ("media_root", "columns", "ignore_columns", "encoding"):
+        if getattr(options, setting):
+            logger.warning("%s is prepared already, so %s does nothing to it.", name, setting)
 
 
 def encode_rows(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> Prepared:
     table = Dataset(_SCHEMA.empty_table())
     if len(rows.dataset):
         # Rows that fail are cached too, so skipping is no part of the key.
-        key = cache_key(dataset_fingerprint(rows.dataset), processor.encoding_settings, _media_digest(rows.dataset))
-        encode = partial(_encode_table, processor=processor, skip=options.skip_bad_rows)
+        media_version = files_version(_media_paths(rows.dataset))
+        key = cache_key(
+            dataset_fingerprint(rows.dataset), len(rows.dataset), processor.encoding_settings, media_version
+        )
+        encode = partial(
+            _encode_table, processor=processor, skip=options.skip_bad_rows, shares_media=bool(rows.media_file)
+        )
         table = map_rows(rows.dataset, encode, _SCHEMA, options.num_proc, new_fingerprint=key, desc="Preparing")
+        if rows.media_file:
+            table = examples_with_media(table, rows.media_file)
     encoded = drop_failed_rows(table, options.skip_bad_rows)
     counts = pc.value_counts(column(table, "shortened").drop_null()).to_pylist()
     shortened = Counter({item["values"]: item["counts"] for item in counts})
@@ -123,15 +162,19 @@ def encode_rows(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> Pr
     )
 
 
-def _encode_table(table: pa.Table, processor: PLMProcessor, skip: bool) -> pa.Table:
+def _encode_table(table: pa.Table, processor: PLMProcessor, skip: bool, shares_media: bool) -> pa.Table:
     encoder, rows = processor.encoder(), []
     for conversation in conversations_in(table.to_pydict()):
         try:
-            rows.append(encoder.encode(conversation).to_row())
+            row = encoder.encode(conversation).to_row()
         except DataError as error:
             if not skip:
                 raise
-            rows.append({"error": reject_line(error)})
+            row = {"error": reject_line(error)}
+        else:
+            if shares_media:
+                leave_out_bytes(row, conversation.media)
+        rows.append(row)
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
@@ -161,17 +204,9 @@ def map_rows(
     )
 
 
-def _media_digest(rows: Dataset) -> str:
-    """Changes when a media file changes, appears or goes."""
-    digest = xxhash.xxh3_64()
+def _media_paths(rows: Dataset) -> Iterator[str]:
     for batch in rows.select_columns("media").with_format("arrow").iter(4096):
         media = pc.list_flatten(batch["media"])
         files = pc.struct_field(media, "path").filter(pc.struct_field(media, "data").is_null())
         for path in files.unique().to_pylist():
-            for spelling in spellings(path):
-                try:
-                    status = os.stat(spelling)  # noqa: PTH116
-                    digest.update(b"%d %d;" % (status.st_size, status.st_ctime_ns))
-                except OSError:
-                    digest.update(b"none;")
-    return digest.hexdigest()
+            yield from Media("video", path).paths

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from datasets import Dataset
 from hf_plm.data.columns import column
 from hf_plm.data.sources import no_rows
 from hf_plm.errors import DataError, plural, require_choice
+from hf_plm.storage import JsonDict, read_json_lines, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -79,32 +79,29 @@ def reject_line(error: DataError, stage: str = "") -> str:
 
 
 def read_rejects(path: Path) -> Iterator[DataError]:
-    with path.open(encoding="utf-8") as lines:
-        yield from map(parse_reject, lines)
+    return map(_as_error, read_json_lines(path))
 
 
 def parse_reject(line: str) -> DataError:
-    record = json.loads(line)
-    del record["stage"]
-    return DataError(**record)
+    return _as_error(json.loads(line))
+
+
+def _as_error(record: JsonDict) -> DataError:
+    return DataError(**{name: value for name, value in record.items() if name != "stage"})
 
 
 def write_rejects(path: Path, stage: str, errors: Iterable[DataError]) -> None:
     """Replace this stage's lines in a rejects file, and keep those of other stages."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    with partial.open("w", encoding="utf-8") as stream:
-        if path.exists():
-            own_ending = f'"stage": {json.dumps(stage)}}}\n'
-            with path.open(encoding="utf-8") as lines:
-                stream.writelines(line for line in lines if not line.endswith(own_ending))
-        stream.writelines(reject_line(error, stage) for error in errors)
-    partial.replace(path)
+    kept = [json.dumps(record) + "\n" for record in read_json_lines(path) if record.get("stage") != stage]
+    write_atomically(path, "".join([*kept, *(reject_line(error, stage) for error in errors)]))
 
 
-def log_summary(name: str, prepared: Prepared, rejects: Path) -> None:
+def log_summary(name: str, prepared: Prepared, rejects: Path, is_held_out: bool = False) -> None:
     """Log what became of a source's rows, as a warning unless all are whole, and write down the skipped ones."""
     summary = prepared.summary
+    if is_held_out:  # It may be another split of the source that is trained on.
+        name += ", held out"
     if summary.skipped or rejects.exists():
         write_rejects(rejects, f"prepare {name}", prepared.errors())
     where = f". The skipped rows are in {rejects}" if summary.skipped else ""

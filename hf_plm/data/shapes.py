@@ -1,137 +1,290 @@
-"""The ways in which people write a conversation as a row: one function each."""
+"""The ways in which people write a conversation as a row: one function each, which takes the keys that it uses."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hf_plm.conversation import (
-    MediaPart,
+from hf_plm.conversation import Message
+from hf_plm.conversation.fields import Fields, as_flag, as_text, is_empty, normalize_key
+from hf_plm.conversation.messages import (
     ParsedMessage,
-    as_text,
-    first_key,
-    normalize_keys,
+    message_fields,
+    parse_content,
     parse_message,
+    tool_call_error,
 )
-from hf_plm.data.values import as_list, mapping_hint, media_list, parse_cell
-from hf_plm.errors import DataError, bad_value, quoted
-from hf_plm.storage import JsonDict
+from hf_plm.data.choices import ANSWER_INDICES, OPTION_LISTS, take_options
+from hf_plm.data.row_media import with_own_media
+from hf_plm.data.values import as_list, mapping_hint, parse_cell, parse_cell_if_valid
+from hf_plm.errors import MARKED_BAD, DataError, bad_value, quoted
 
 ANSWERS = ("answer", "response", "output", "answers")
-_CHATS = ("conversations", "messages", "conversation")
+SYSTEM_TEXTS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+CONTEXTS = ("context", "passage")
+CAPTION, QUESTION_ANSWER, PREFERENCE = "caption", "question and answer", "preference pair"
+LIKELY_ANSWERS = ("label", "gt", "gt_answer", "ground_truth", "target", "solution", "multiple_choice_answer", "a")
+
+_CHATS = ("conversations", "messages", "conversation", "contents", "texts")
 _QUESTIONS = ("question", "query", "input")
+_COMPLETIONS = ("completion", "answer", "response", "output")
 _CAPTIONS = ("text", "caption")
+_CHOSEN, _REJECTED = ("chosen", "preferred_output"), ("rejected", "non_preferred_output")
+_LIKELY_QUESTIONS = ("text", "q", "problem", "caption")
+
+
+class Dialogue(NamedTuple):
+    messages: list[ParsedMessage]
+    answers: tuple[str, ...] = ()  # every accepted form of the last answer, where the row gives several
 
 
 class Shape(NamedTuple):
     name: str
     keys: tuple[str, ...]  # any of which marks a row as having this shape
-    read: Callable[[JsonDict], list[ParsedMessage]]  # takes a row that has been through `normalize_keys`
+    read: Callable[[Fields], Dialogue]
 
 
-def _lookup(row: JsonDict, names: tuple[str, ...]) -> tuple[str, object]:
-    """The first of these keys that the row has, and its value; or else the first key, for an error to name."""
-    name = first_key(row, names) or names[0]
-    return name, row.get(name)
+def _chat(row: Fields) -> Dialogue:
+    return Dialogue(read_messages(row, row.find(*_CHATS) or _CHATS[0]))
 
 
-def _exchange(question: object, answer: object, names: tuple[str, str]) -> list[ParsedMessage]:
-    return [
-        ParsedMessage("user", [as_text(question, names[0])]),
-        ParsedMessage("assistant", [as_text(answer, names[1])]),
-    ]
-
-
-def _chat(row: JsonDict) -> list[ParsedMessage]:
-    name, messages = _lookup(row, _CHATS)
-    return _messages(messages, name)
-
-
-def _cauldron(row: JsonDict) -> list[ParsedMessage]:
-    messages = []
-    for pair in as_list(row["texts"], "texts"):
-        if not isinstance(pair, Mapping):
-            raise bad_value("an item of texts", pair, '{"user": …, "assistant": …}')
-        messages += _exchange(pair.get("user"), pair.get("assistant"), ("a user text", "an assistant text"))
-    return messages
-
-
-def _prompt_completion(row: JsonDict) -> list[ParsedMessage]:
-    name, completion = _lookup(row, ("completion", "answer", "response", "output"))
-    if isinstance(row.get("prompt"), list):
-        prompt = [message._replace(loss=False) for message in _messages(row["prompt"], "prompt")]
-    else:
-        prompt = _question(row, "prompt")
-    if isinstance(completion, list):
-        return prompt + _messages(completion, name)
-    return [*prompt, ParsedMessage("assistant", [as_text(completion, name)])]
-
-
-def _question(row: JsonDict, name: str) -> list[ParsedMessage]:
-    """The row's history, then its question with any instruction before it and any input after it."""
-    messages = []
-    for pair in as_list(row.get("history") or [], "history"):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise bad_value("an item of history", pair, "[question, answer]")
-        messages += _exchange(pair[0], pair[1], ("a question in history", "an answer in history"))
-    keys = [key for key in dict.fromkeys(("instruction", name, "input")) if key in row] or [name]
-    texts = [as_text(row.get(key), key) for key in keys]
-    return [*messages, ParsedMessage("user", ["\n".join(text for text in texts if text)])]
-
-
-def _question_answer(row: JsonDict) -> list[ParsedMessage]:
+def _question_answer(row: Fields) -> Dialogue:
     """Alpaca's rows too."""
-    name, answer = _lookup(row, ("output", *ANSWERS) if "instruction" in row else ANSWERS)
+    names = ("output", *ANSWERS) if "instruction" in row else ANSWERS
+    name = _require(row, (*names, *ANSWER_INDICES), "answer", LIKELY_ANSWERS)
+    answers, answer = _accepted_answers(row, "answers"), row.take(name)
     if name == "answers":
-        answer = next(iter(accepted_answers(row)), answer)
+        answer = next(iter(answers), answer)
     elif isinstance(answer, list | tuple) and len(answer) == 1:
         (answer,) = answer
     elif isinstance(answer, list | tuple):
-        remedy = f"Write it as text. If these are alternatives, call them answers. {mapping_hint('answers', name)}"
-        raise DataError(f"{name} is the list {quoted(answer)}", remedy, cause="bad value")
-    return [*_question(row, _lookup(row, _QUESTIONS)[0]), ParsedMessage("assistant", [as_text(answer, name)])]
+        raise _list_error(name, answer, "answers")
+    messages, answer = _question(row, row.find(*_QUESTIONS) or "question", answer, name)
+    return Dialogue([*messages, _answer(answer, name)], answers)
 
 
-def _caption(row: JsonDict) -> list[ParsedMessage]:
-    name, caption = _lookup(row, _CAPTIONS)
-    return _exchange("", caption, ("the question", name))
+def _prompt_completion(row: Fields) -> Dialogue:
+    name = _require(row, _COMPLETIONS, "completion", LIKELY_ANSWERS)
+    if _holds_messages(row.peek("prompt")):
+        prompt, completion = _without_loss(read_messages(row, "prompt")), row.take(name)
+    else:
+        prompt, completion = _question(row, "prompt", row.take(name), name)
+    return Dialogue(prompt + (read_messages(row, name) if _holds_messages(completion) else [_answer(completion, name)]))
 
 
-def accepted_answers(row: JsonDict) -> tuple[str, ...]:
-    """Where a row lists its answers, as DocVQA and VQA do, all of them. Training uses the first."""
-    answers = parse_cell(row.get("answers"))
-    answers = answers.get("text") if isinstance(answers, Mapping) else answers  # as in SQuAD
-    if not isinstance(answers, list | tuple):
-        return ()
-    return tuple(
-        as_text(one.get("answer") if isinstance(one, Mapping) else one, "an item of answers") for one in answers
-    )
+def _caption(row: Fields) -> Dialogue:
+    name = row.find(*_CAPTIONS, "captions") or "cls"
+    captions, caption = _accepted_answers(row, "captions"), row.take(name)
+    if name == "captions":
+        caption = next(iter(captions), caption)
+    elif isinstance(caption, list | tuple):
+        raise _list_error(name, caption, "captions")
+    return Dialogue([ParsedMessage("user", [""]), _answer(caption, name)], captions)
 
 
-CAPTION = "caption"
-QUESTION_ANSWER = "question and answer"
+def _prefix_suffix(row: Fields) -> Dialogue:
+    """Roboflow's and PaliGemma's."""
+    return Dialogue(_exchange(row.take("prefix"), row.take("suffix"), "prefix", "suffix"))
+
+
+def _preference(row: Fields) -> Dialogue:
+    """The prompt and the chosen answer. The rejected one stays unused, and so is counted."""
+    name = row.find(*_CHOSEN) or _CHOSEN[0]
+    if _holds_messages(row.peek(name)):
+        chosen = read_messages(row, name)
+    elif message := row.take_object(name):
+        chosen = [parse_message(message, 0)]
+    else:
+        chosen = [_answer(row.take(name), name)]
+    last_question = max((index for index, message in enumerate(chosen) if message.role == "user"), default=None)
+    if last_question is not None:  # Each side is a whole conversation.
+        return Dialogue(_without_loss(chosen[:last_question]) + chosen[last_question:])
+    if request := row.take_object("input"):  # as OpenAI writes it
+        refuse_tools(request)
+        prompt = read_messages(request, "messages")
+    elif chat := "prompt" if _holds_messages(row.peek("prompt")) else row.find(*_CHATS):
+        prompt = read_messages(row, chat)
+    else:
+        prompt, _ = _question(row, row.find("prompt", *_QUESTIONS) or "prompt", "", name)
+    while prompt and prompt[-1].role == "assistant":
+        prompt.pop()
+    return Dialogue(_without_loss(prompt) + chosen)
+
+
 SHAPES = [
     Shape("conversations", ("conversations", "conversation"), _chat),
     Shape("messages", ("messages",), _chat),
-    Shape("texts", ("texts",), _cauldron),
+    Shape("texts", ("texts",), _chat),
     Shape("alpaca", ("instruction",), _question_answer),
     Shape(QUESTION_ANSWER, ("question", "query"), _question_answer),
     Shape("prompt and completion", ("prompt", "completion"), _prompt_completion),
     Shape(QUESTION_ANSWER, ("input", *ANSWERS), _question_answer),
-    Shape(CAPTION, _CAPTIONS, _caption),
+    Shape(CAPTION, (*_CAPTIONS, "captions"), _caption),
+    Shape(CAPTION, ("cls",), _caption),  # In WebDataset's classification sets, the class is all the text there is.
+    Shape("contents", ("contents",), _chat),
+    Shape("prefix and suffix", ("prefix", "suffix"), _prefix_suffix),
 ]
-"""The first shape that fits a row is used."""
+"""The first shape that fits a row is used, unless the row is a preference pair."""
+
+TEXT_COLUMNS = frozenset(key for shape in SHAPES for key in shape.keys)
+PAIR_COLUMNS = (*_CHOSEN, *_REJECTED)
+OTHER_COLUMNS = (*SYSTEM_TEXTS, *CONTEXTS, *OPTION_LISTS, *ANSWER_INDICES, "history")
 
 
-def _messages(value: object, name: str) -> list[ParsedMessage]:
+def shape_of(row: Fields) -> Shape:
+    chosen = row.find(*_CHOSEN)
+    if chosen and row.find(*_REJECTED) and not isinstance(row.peek(chosen), bool):
+        return Shape(PREFERENCE, _CHOSEN, _preference)
+    for shape in SHAPES:
+        if row.find(*shape.keys):
+            return shape
+    if empty := TEXT_COLUMNS.intersection(map(normalize_key, row.given_keys)):
+        raise DataError(
+            f"{' and '.join(sorted(empty))} hold(s) null", "Give the row text, or remove it.", cause="missing text"
+        )
+    raise DataError(
+        f"the row's keys {quoted(row.given_keys)} fit no known shape",
+        f"Use conversations, messages, or question and answer. {mapping_hint('question')}",
+        cause="unknown shape",
+    )
+
+
+def with_system_text(row: Fields, messages: list[ParsedMessage]) -> list[ParsedMessage]:
+    """A system message among the messages wins over the row's."""
+    names = [name for name in SYSTEM_TEXTS if name in row and not is_empty(row.peek(name))]
+    if not names or (messages and messages[0].role == "system"):
+        return messages
+    fields, key = row, names[0]
+    if message := row.take_object(key):  # Gemini's is a message.
+        message.take("role")
+        fields, key = message, message.find("parts", "content", "text") or "parts"
+    return [ParsedMessage("system", parse_content(fields, key, names[0])), *messages]
+
+
+def refuse_tools(row: Fields) -> None:
+    if (tools := row.take("tools")) not in (None, "", "[]", []):
+        raise tool_call_error(f"the row has the tools {quoted(tools)}")
+
+
+def refuse_if_marked_bad(row: Fields, messages: tuple[Message, ...]) -> None:
+    """In KTO's data, a false label marks an answer to avoid."""
+    name = row.find("kto_tag", "label")
+    if name is None or not messages:
+        return
+    value = row.peek(name)
+    if name == "label":  # It may also be a class's number, or say again that the answer is no.
+        restates_answer = messages[-1].content.strip(" .").lower() in ("yes", "no", "true", "false")
+        if str(value).lower() not in ("true", "false") or restates_answer:
+            return
+    if as_flag(row.take(name)) is False:
+        problem = f"{name} is false, so the answer is one to avoid"
+        raise DataError(
+            problem, f"Such rows are left out. To train on them, use --ignore-columns {name}.", cause=MARKED_BAD
+        )
+
+
+def read_messages(parent: Fields, name: str) -> list[ParsedMessage]:
+    """A list whose items are messages, or pairs of a question and its answer."""
     messages = []
-    for index, item in enumerate(as_list(value, name)):
-        message = parse_message(item, index)
-        message.parts[:0] = [MediaPart("image", source) for source in media_list(message.images)]
-        messages.append(message)
+    for index, item in enumerate(as_list(parent.take(name), name)):
+        fields = message_fields(parent, item, name, index)
+        question = None if fields.find("role", "from") else fields.find("user", "human", *_QUESTIONS)
+        if question is None:
+            messages.append(with_own_media(parse_message(fields, index), fields))
+            continue
+        answer = fields.find("assistant", "gpt", "bot", *_COMPLETIONS) or "assistant"
+        asked, answered = _exchange(
+            fields.take(question), fields.take(answer), f"a {question} text", f"an {answer} text"
+        )
+        exchange = [with_own_media(asked, fields), answered]
+        messages += exchange if index else with_system_text(fields, exchange)
     return messages
 
 
-def with_blank_answer(row: Mapping[str, object]) -> Mapping[str, object]:
-    """A question's row, with an empty answer if it has none, so that it reads like any other."""
-    if normalize_keys(row).keys() & {*ANSWERS, "completion"}:
-        return row
-    return {**row, "answer": ""}
+def _question(row: Fields, name: str, answer: object, answer_name: str) -> tuple[list[ParsedMessage], object]:
+    """The row's history, then its context, instruction, question, input and options; and the answer that fits those."""
+    messages = []
+    for pair in as_list(row.take("history") or [], "history"):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise bad_value("an item of history", pair, "[question, answer]")
+        messages += _exchange(pair[0], pair[1], "a question in history", "an answer in history")
+    keys = dict.fromkeys(("instruction", name, "input"))
+    _require(row, tuple(keys), name, _LIKELY_QUESTIONS)
+    text = "\n".join(filter(None, [as_text(row.take(key), key) for key in keys if key in row]))
+    options = take_options(row, answer)
+    for key in (*CONTEXTS, "hint") if options else CONTEXTS:  # ScienceQA and MMBench call their context a hint.
+        if key in row and (context := context_text(row.peek(key))) is not None:
+            row.take(key)
+            text = text if context in text else f"{context}\n{text}"
+    if options:
+        text, answer = options.added_to(text), options.answer_for(answer, answer_name)
+    elif answer_name in ANSWER_INDICES:
+        raise DataError(f"the row has {answer_name}, but no options", mapping_hint("options"), cause="missing text")
+    return [*messages, ParsedMessage("user", [text])], answer
+
+
+def context_text(value: object) -> str | None:
+    """None unless it is text, or a list of passages."""
+    passages = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(passage, str) for passage in passages):
+        return None
+    return "\n".join(as_text(passage, "the context") for passage in passages)
+
+
+def _require(row: Fields, names: tuple[str, ...], ours: str, likely: tuple[str, ...]) -> str:
+    """The first of these keys that the row has. Without one, the error suggests a key among those `likely`."""
+    if name := row.find(*names):
+        return name
+    if null := set(names).intersection(map(normalize_key, row.given_keys)):
+        raise DataError(f"{min(null)} is null or missing", "Give it text, or remove the row.", cause="missing text")
+    guess = row.find(*likely)
+    raise DataError(
+        f"the row has no {ours} among its keys {', '.join(map(quoted, row.given_keys[:30]))}",
+        mapping_hint(ours, row.spelling(guess) if guess else "my_column"),
+        cause="missing text",
+    )
+
+
+def _accepted_answers(row: Fields, name: str) -> tuple[str, ...]:
+    """Where a row lists its answers, as DocVQA and VQA do, all of them. Training uses the first."""
+    answers = parse_cell(row.peek(name))
+    if isinstance(answers, Mapping):  # as in SQuAD
+        answers = row.child(answers, name).take("text", "answer")
+    if not isinstance(answers, list | tuple):
+        return ()
+    row.take(name)
+    return tuple(
+        as_text(row.child(one, name).take("answer") if isinstance(one, Mapping) else one, f"an item of {name}")
+        for one in answers
+    )
+
+
+def _list_error(name: str, value: object, plural: str) -> DataError:
+    remedy = f"Write it as text. If these are alternatives, call them {plural}. {mapping_hint(plural, name)}"
+    return DataError(f"{name} is the list {quoted(value)}", remedy, cause="bad value")
+
+
+def _holds_messages(value: object) -> bool:
+    """Text does only if it is a table's cell with a list of them."""
+    if not isinstance(value, str):
+        return isinstance(value, list | tuple)
+    items = parse_cell_if_valid(value) if value.startswith("[{") else None
+    return isinstance(items, list) and all(
+        isinstance(item, dict) and item.keys() >= {"role", "content"} for item in items
+    )
+
+
+def _answer(value: object, name: str) -> ParsedMessage:
+    return ParsedMessage("assistant", [as_text(value, name)])
+
+
+def _exchange(question: object, answer: object, question_name: str, answer_name: str) -> list[ParsedMessage]:
+    return [ParsedMessage("user", [as_text(question, question_name)]), _answer(answer, answer_name)]
+
+
+def _without_loss(messages: list[ParsedMessage]) -> list[ParsedMessage]:
+    return [message._replace(loss=False) for message in messages]
+
+
+def add_blank_answer(row: Fields) -> None:
+    """So that a question without one reads like any other row."""
+    if not row.find(*ANSWERS, "completion", "contents"):
+        row.put("suffix" if "prefix" in row else "answer", "", "answer")

@@ -4,27 +4,26 @@ This module imports nothing slow, so that the command line can refuse a wrong pa
 """
 
 import glob
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from hf_plm.config import Data, DataConfig, OnErrorConfig
+from hf_plm.config import Data, DataConfig, OnErrorConfig, require_encoding
 from hf_plm.data.cache import warn_about_source
-from hf_plm.errors import DataError, UsageError, first_few, quoted
+from hf_plm.errors import DataError, UsageError, quoted
+from hf_plm.processes import is_main_process
 from hf_plm.storage import PathLike, parse_yaml
-
-if TYPE_CHECKING:
-    from datasets import Dataset, DatasetDict, IterableDatasetDict
 
 T = TypeVar("T")
 
 PREPARED_RECORD = "plm_dataset.json"
-_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|tar|tgz)(\.gz)?", re.IGNORECASE)
-_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([^:]+))?")
-_SPLIT = re.compile(r"(?<![a-z])(train|training|test|testing|validation|valid|val|dev|eval)(?:set|data)?(?![a-z])")
+DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|tar|tgz|xls[xmb]?|ods)(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::(?:subset=)?([^:]+))?")
+_LISTING_KEYS, _LARGEST_LISTING = ("annotation", "root", "root_dir", "repeat_time"), 2**20
 _WEIGHTED = re.compile(r"(.+):(\d*\.?\d+(?:e-?\d+)?)")
 
 
@@ -32,6 +31,7 @@ class DataSource(NamedTuple):
     data: Data
     weight: float | None = None
     media_root: str | None = None
+    repeat: float = 1  # how many times its rows are read; of a fraction, the first ones
 
     @property
     def path(self) -> str | None:
@@ -43,13 +43,22 @@ class DataSource(NamedTuple):
 class ReadOptions:
     """How sources are read. The repr is part of the cache key, so it leaves out what cannot change the cache."""
 
-    media_root: PathLike | None = None
+    media_root: PathLike | None = field(default=None, repr=False)  # The key has each shard's own.
     columns: Mapping[str, str] | None = None
+    ignore_columns: Sequence[str] = ()
+    encoding: str | None = None
     split: str | None = None
     allow_urls: bool = False
+    for_prompts: bool = False  # Rows need no answer.
     skip_broken_files: bool = False  # Count a file that cannot be read to its end as one more bad row, for a report.
     skip_bad_rows: bool = field(default=False, repr=False)
+    retry_downloads: bool = field(default=True, repr=False)  # those that failed when the cache was made
     num_proc: int | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ignore_columns, str):
+            object.__setattr__(self, "ignore_columns", [self.ignore_columns])
+        require_encoding(self.encoding)
 
     @staticmethod
     def from_config(config: DataConfig) -> "ReadOptions":
@@ -57,10 +66,13 @@ class ReadOptions:
         return ReadOptions(
             media_root=config.media_root,
             columns=config.columns,
+            ignore_columns=config.ignore_columns or (),
+            encoding=config.encoding,
             split=config.split,
             allow_urls=config.allow_urls,
             skip_broken_files=not isinstance(config, OnErrorConfig),
             skip_bad_rows=not isinstance(config, OnErrorConfig) or config.on_error == "skip",
+            retry_downloads=is_main_process(),  # If another rank's try worked, the two would read different rows.
             num_proc=config.num_proc,
         )
 
@@ -82,7 +94,7 @@ def parse_sources(data: Data, datasets_yaml: str | None = None) -> list[DataSour
     if any(weight is not None for weight in weights) and not all(weights):
         raise UsageError(f"The data is {quoted(data)}. Give every source a weight above 0, or give none a weight.")
     for source in sources:
-        _require_present(str(source.path))
+        require_present(str(source.path))
     return sources
 
 
@@ -99,33 +111,60 @@ def _names_and_weights(entry: str, known: Mapping[str, DataSource]) -> list[tupl
 
 
 def _read_datasets_yaml(path: Path) -> dict[str, DataSource]:
+    if not path.is_file():
+        raise no_such_file(str(path))
+    return _listed_sources(parse_yaml(path.read_bytes(), str(path)), path)
+
+
+def expand_listing(source: DataSource) -> list[DataSource]:
+    """The sources in InternVL's meta file, which lists datasets as Meta's datasets.yaml does; or else this source."""
+    path = Path(source.path or "").expanduser()
+    if path.suffix != ".json" or not path.is_file() or path.stat().st_size > _LARGEST_LISTING:
+        return [source]
+    try:
+        entries = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return [source]
+    if not (isinstance(entries, dict) and entries and all(map(_is_listing_entry, entries.values()))):
+        return [source]
+    if unused := {key for entry in entries.values() for key in entry} - set(_LISTING_KEYS):
+        warn_about_source(f"{path}: the keys {quoted(sorted(unused))} are not used.")
+    return list(_listed_sources(entries, path).values())
+
+
+def _is_listing_entry(entry: object) -> bool:
+    return isinstance(entry, dict) and "annotation" in entry and not entry.keys().isdisjoint(_LISTING_KEYS[1:])
+
+
+def _listed_sources(entries: Mapping[str, object], path: Path) -> dict[str, DataSource]:
     def locate(name: str) -> str:
-        # Meta's paths start from the working folder; failing that, from the file.
+        # Their paths start from the working folder; failing that, from the file.
         if name and not Path(name).exists() and (path.parent / name).exists():
             return str(path.parent / name)
         return name
 
-    if not path.is_file():
-        raise _no_such_file(str(path))
     sources = {}
-    for name, entry in parse_yaml(path.read_bytes(), str(path)).items():
-        match entry:
-            case {"annotation": str(annotation), "root_dir": str(root)}:
-                sources[name] = DataSource(locate(annotation), media_root=locate(root))
-            case {"annotation": str(annotation), **others} if others.get("root_dir") is None:
-                sources[name] = DataSource(locate(annotation))
-            case _:
-                raise UsageError(
-                    f"In {path}, {name} is {quoted(entry)}. Give it an annotation and, optionally, a root_dir."
-                )
+    for name, entry in entries.items():
+        values = entry if isinstance(entry, dict) else {}
+        annotation, root = values.get("annotation"), values.get("root_dir") or values.get("root") or ""
+        repeat = str(values.get("repeat_time") or 1)
+        if not (isinstance(annotation, str) and isinstance(root, str) and re.fullmatch(r"\d{0,4}\.?\d+", repeat)):
+            raise UsageError(
+                f"In {path}, {name} is {quoted(entry)}. Give it an annotation and, optionally, a root_dir and a "
+                "repeat_time."
+            )
+        sources[name] = DataSource(locate(annotation), media_root=locate(root) or None, repeat=float(repeat))
     return sources
 
 
-def matching_files(name: str) -> list[Path]:
-    """The file of this name, or those that it matches as a glob."""
+def matching_paths(name: str) -> list[Path]:
+    """The path of this name, or those that it matches as a glob."""
     path = Path(name).expanduser()
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    return [match for match in matches if match.is_file()]
+    return [path] if path.exists() else list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207
+
+
+def matching_files(name: str) -> list[Path]:
+    return [path for path in matching_paths(name) if path.is_file()]
 
 
 def file_version(path: Path) -> str:
@@ -134,12 +173,12 @@ def file_version(path: Path) -> str:
     return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _require_present(name: str) -> None:
-    if not (Path(name).expanduser().exists() or _hub_name(name) or matching_files(name)):
-        raise _no_such_file(name)
+def require_present(name: str) -> None:
+    if not (Path(name).expanduser().exists() or hub_name(name) or matching_files(name)):
+        raise no_such_file(name)
 
 
-def _no_such_file(name: str, remedy: str = "Check the path.") -> DataError:
+def no_such_file(name: str, remedy: str = "Check the path.") -> DataError:
     return DataError("there is no such file or folder", remedy, cause="missing file", origin=name)
 
 
@@ -152,78 +191,35 @@ def is_prepared(folder: Path) -> bool:
     return (folder / PREPARED_RECORD).is_file()
 
 
-def open_dataset(name: str, streaming: bool = False) -> "Dataset | DatasetDict | IterableDatasetDict | None":
-    """A `save_to_disk` folder, or the Hub dataset `owner/name` or `owner/name:subset`. None for files and folders."""
-    import datasets
+def is_saved_dataset(path: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder."""
+    return (path / "dataset_dict.json").is_file() or all(
+        (path / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
 
-    path = Path(name).expanduser()
-    if (path / "dataset_dict.json").is_file() or all(
-        (path / one).is_file() for one in ("state.json", "dataset_info.json")
-    ):
-        return datasets.load_from_disk(str(path))
-    _require_present(name)
-    if not (match := _hub_name(name)):
+
+def hub_name(name: str) -> tuple[str, str | None] | None:
+    """The repository and subset in `owner/name` or `owner/name:subset`. None for a name that can only be a path."""
+    match = _HUB_NAME.fullmatch(name)
+    if not match or DATA_FILE.fullmatch(name) or Path(name.partition("/")[0]).exists():
         return None
-    try:
-        return datasets.load_dataset(match[1], match[2], streaming=streaming)
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise _no_such_file(name, f"Check the path. As a Hub dataset it cannot be opened: {reason}") from None
-
-
-def _hub_name(name: str) -> re.Match[str] | None:
-    if _DATA_FILE.fullmatch(name) or Path(name.partition("/")[0]).exists():
-        return None
-    return _HUB_NAME.fullmatch(name)
+    return match[1], match[2]
 
 
 def choose_split(dataset: T | Mapping[str, T], split: str | None, name: str) -> T:
     if not isinstance(dataset, Mapping):
         require_no_split(split, name)
         return dataset
-    chosen = split or (next(iter(dataset)) if len(dataset) == 1 else "train")
-    if chosen not in dataset:
-        raise DataError(f"there is no split {chosen!r}", f"Choose one of {list(dataset)}.", origin=name)
-    return dataset[chosen]
+    return dataset[split_name(dataset, split, name)]
+
+
+def split_name(splits: Collection[str], split: str | None, name: str) -> str:
+    chosen = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if chosen not in splits:
+        raise DataError(f"there is no split {chosen!r}", f"Choose one of {list(splits)}.", origin=name)
+    return chosen
 
 
 def require_no_split(split: str | None, name: str) -> None:
     if split not in (None, "train"):
         raise DataError(f"it has no splits, so none named {split!r}", "Name that split's own file.", origin=name)
-
-
-def folder_files(folder: Path, split: str | None) -> list[Path]:
-    """An image folder's metadata or else every data file; where files are named by split, those of one split."""
-    found = sorted(_data_files(folder))
-    files = [file for file in found if file.name.lower().startswith("metadata.")] or found
-    splits = {file: _split_named_in(file.relative_to(folder)) for file in files}
-    if not any(splits.values()):
-        require_no_split(split, str(folder))
-    elif split or len(set(splits.values())) > 1:
-        files = [file for file in files if splits[file] in ({split} if split else {"train", "training"})]
-    if files and (left_out := sorted(set(found) - set(files))):
-        names = first_few([str(file.relative_to(folder)) for file in left_out])
-        warn_about_source(
-            f"{folder}: {len(files)} of its {len(found)} data files are read, and not {names}. To choose others, "
-            "set split or give a glob."
-        )
-    if not files:
-        raise DataError(
-            f"the folder holds no file of the split {split or 'train'}" if splits else "the folder holds no data file",
-            "Name the file itself, or add a metadata.csv with the columns file_name, question and answer.",
-            cause="missing file",
-            origin=str(folder),
-        )
-    return files
-
-
-def _split_named_in(path: Path) -> str | None:
-    """The last split in a path decides, so a file's name wins over its folder's."""
-    names = _SPLIT.findall(str(path).lower())
-    return names[-1] if names else None
-
-
-def _data_files(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".") and not is_prepared(Path(parent, name))]
-        yield from (Path(parent, name) for name in names if _DATA_FILE.fullmatch(name) and not name.startswith("."))

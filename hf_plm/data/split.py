@@ -1,11 +1,14 @@
 """Holding rows out for evaluation."""
 
+from collections.abc import Hashable, Iterable, Iterator
+
 import numpy as np
-import xxhash
+import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 
-from hf_plm.errors import UsageError
-from hf_plm.processor.example import MEDIA_COLUMN, visuals_in
+from hf_plm.errors import UsageError, plural
+from hf_plm.storage import JsonDict
 
 
 def held_out_rows(groups: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -25,10 +28,10 @@ def split_rows(dataset: Dataset, held_out: np.ndarray) -> tuple[Dataset, Dataset
     return training, evaluation
 
 
-def media_groups(datasets: list[Dataset]) -> np.ndarray:
-    """For each example of the datasets in turn, a number shared by all that are linked through a picture or video."""
+def linked_groups(keys: Iterable[Iterable[Hashable]]) -> np.ndarray:
+    """For each row, a number shared by all the rows that are linked to it through one of their keys."""
     leader: list[int] = []  # union-find: each row's parent in its group
-    first_row: dict[str | int, int] = {}
+    first_row: dict[Hashable, int] = {}
 
     def root(row: int) -> int:
         while leader[row] != row:
@@ -36,13 +39,41 @@ def media_groups(datasets: list[Dataset]) -> np.ndarray:
             row = leader[row]
         return row
 
-    for examples in datasets:
-        batches = examples.select_columns(MEDIA_COLUMN).iter(256)
-        for stored in (stored for batch in batches for stored in batch[MEDIA_COLUMN]):
-            row = len(leader)
-            leader.append(row)
-            for visual in visuals_in(stored):
-                media = visual.media
-                key = media.path if media.data is None else xxhash.xxh3_128_intdigest(media.data)
-                leader[root(row)] = root(first_row.setdefault(key, row))
+    for row, own_keys in enumerate(keys):
+        leader.append(row)
+        for key in own_keys:
+            leader[root(row)] = root(first_row.setdefault(key, row))
     return np.array([root(row) for row in range(len(leader))])
+
+
+def content_keys(identities: pa.Table) -> Iterator[list[Hashable]]:
+    """Keys that link copies of a picture, and the repeats of a row."""
+    for row in _rows_of(identities):
+        media = [digest or file for file, digest in zip(row["files"], row["digests"], strict=True)]
+        yield media or [(row["origin"], row["content"])]
+
+
+def path_keys(identities: pa.Table) -> Iterator[list[Hashable]]:
+    """The keys by which release 1 held conversations out. Its runs must resume on the same split."""
+    for row in _rows_of(identities):
+        yield [file or digest for file, digest in zip(row["files"], row["digests"], strict=True)]
+
+
+def _rows_of(table: pa.Table) -> Iterator[JsonDict]:
+    return (row for batch in table.to_batches(4096) for row in batch.to_pylist())
+
+
+def overlap_warning(training: pa.Table, held_out: pa.Table) -> str | None:
+    """If any held-out row has a picture or video that is trained on or, without one, is a training row."""
+    digests = pc.list_flatten(held_out["digests"])
+    is_known = pc.and_(pc.is_in(digests, pc.list_flatten(training["digests"])), pc.not_equal(digests, 0))
+    is_seen = pc.is_in(held_out["content"], training["content"]).to_numpy()
+    is_seen = is_seen & (pc.list_value_length(held_out["digests"]).to_numpy() == 0)
+    is_seen[pc.list_parent_indices(held_out["digests"]).filter(is_known).to_numpy()] = True
+    if not is_seen.any():
+        return None
+    return (
+        f"{is_seen.sum():,} of the {plural(len(held_out), 'held-out row')} are also in the training data, or share a "
+        f"picture or video with it, as {held_out['origin'][int(is_seen.argmax())]} does. The held-out loss will look "
+        "better than it is. Remove them, or use eval_share, which keeps each picture on one side."
+    )

@@ -1,30 +1,38 @@
-"""WebDataset tars."""
+"""Files that share a name and make a row together: in a WebDataset tar, or side by side in a folder."""
 
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from hf_plm.data.json_rows import parse_json
-from hf_plm.data.text import Record, format_origin
-from hf_plm.data.values import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from hf_plm.data.text import Record, check_decoded, format_origin
 from hf_plm.errors import DataError
+from hf_plm.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from hf_plm.storage import JsonDict
 
+_AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".ogg", ".m4a")
+_TEXT_SUFFIXES = (".txt", ".caption", ".cls")
 
-def tar_rows(path: Path, name: str) -> Iterator[Record]:
+
+def tar_rows(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[Record]:
     """Neighbouring files that share a name up to its first dot make one row."""
 
-    def key(member: tuple[PurePosixPath, bytes]) -> PurePosixPath:
+    def key(member: tuple[PurePosixPath, bytes | None]) -> PurePosixPath:
         return member[0].with_name(member[0].name.partition(".")[0])
 
-    for number, (stem, members) in enumerate(groupby(_tar_files(path), key), start=1):
-        try:
-            value: object = _tar_row(dict(members))
-        except DataError as error:
-            value = error
-        yield Record(f"{format_origin(name, number)} ({str(stem)!r})", number, value)
+    for number, (stem, members) in enumerate(groupby(_tar_files(stream), key), start=1):
+        files = {path.name.removeprefix(stem.name): (str(path), content) for path, content in members}
+        yield Record(f"{format_origin(name, number)} ({str(stem)!r})", number, _row_or_error(files, encoding))
+
+
+def sidecar_rows(groups: Iterable[list[Path]], name: str, encoding: str | None) -> Iterator[Record]:
+    """Each group is a picture or video, and the text files of the same name."""
+    for number, (media, *texts) in enumerate(groups, start=1):
+        files: dict[str, tuple[str, bytes | Path | None]] = {media.suffix: (media.name, media.absolute())}
+        files |= {path.suffix: (path.name, path.read_bytes()) for path in texts}
+        yield Record(f"{format_origin(name, number)} ({media.name!r})", number, _row_or_error(files, encoding))
 
 
 class _StrictTarInfo(tarfile.TarInfo):
@@ -42,44 +50,60 @@ class _StrictTarInfo(tarfile.TarInfo):
             raise OSError(f"the archive is damaged or cut short at byte {archive.offset}") from None
 
 
-def _tar_files(path: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
+def _tar_files(stream: IO[bytes]) -> Iterator[tuple[PurePosixPath, bytes | None]]:
+    """A link has no content."""
     try:
-        with tarfile.open(path, "r|*", tarinfo=_StrictTarInfo, ignore_zeros=True) as archive:  # Archives may be joined.
+        # Zeros are ignored because archives may be joined.
+        with tarfile.open(fileobj=stream, mode="r|*", tarinfo=_StrictTarInfo, ignore_zeros=True) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would remember every file.
                 inner = PurePosixPath(member.name)
-                if member.isfile() and not inner.name.startswith(".") and (stream := archive.extractfile(member)):
-                    yield inner, stream.read()
+                if not (member.isdir() or inner.name.startswith(".")):
+                    content = archive.extractfile(member) if member.isfile() else None
+                    yield inner, content.read() if content else None
     except tarfile.TarError as error:
         raise OSError(error) from None
 
 
-def _tar_row(files: dict[PurePosixPath, bytes]) -> JsonDict:
+def _row_or_error(files: Mapping[str, tuple[str, bytes | Path | None]], encoding: str | None) -> JsonDict | DataError:
+    try:
+        return _row(files, encoding or "utf-8")
+    except DataError as error:
+        return error
+
+
+def _row(files: Mapping[str, tuple[str, bytes | Path | None]], encoding: str) -> JsonDict:
+    """`files` has each one's name and content, by what follows the name that they share, such as `.question.txt`."""
     row: JsonDict = {}
     media: dict[str, JsonDict] = {"images": {}, "videos": {}}
-    for path, content in sorted(files.items(), key=lambda item: (len(item[0].name), item[0].name)):
-        suffix = path.suffix.lower()
-        if suffix in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
-            media["images" if suffix in IMAGE_SUFFIXES else "videos"][path.name] = {"bytes": content, "path": str(path)}
+    for ending, (path, content) in sorted(files.items(), key=lambda item: (len(item[0]), item[0])):
+        suffix = "." + ending.rpartition(".")[2].lower()
+        if content is None:
+            raise DataError(f"{path!r} is a link", "Make the archive again, with tar --dereference --hard-dereference.")
+        if suffix in IMAGE_SUFFIXES | VIDEO_SUFFIXES or isinstance(content, Path):
+            value = {"bytes": content, "path": path} if isinstance(content, bytes) else content
+            media["images" if suffix in IMAGE_SUFFIXES else "videos"][PurePosixPath(path).name] = value
         elif suffix == ".json":
-            value = parse_json(content.decode("utf-8-sig", "surrogateescape"))
-            row |= value if isinstance(value, dict) else {"conversations": value}
-        elif suffix == ".txt":
-            field = path.name.partition(".")[2].removesuffix("txt").rstrip(".") or "text"
-            row[field] = _member_text(content)
+            parsed = parse_json(_text(content, encoding))
+            row |= parsed if isinstance(parsed, dict) else {"conversations": parsed}
+        elif suffix in _TEXT_SUFFIXES:
+            row[ending[: -4 if suffix == ".txt" else None].strip(".") or "text"] = _text(content, encoding)
+        else:
+            row["audio" if suffix in _AUDIO_SUFFIXES else ending.strip(".")] = content
     for plural, members in media.items():
         if members:
             # Where the JSON names members, its order holds.
             named = row.pop(plural.removesuffix("s"), None) or row.pop(plural, None)
             names = [PurePosixPath(str(one)).name for one in (named if isinstance(named, list) else [named])]
-            row[plural] = [members[one] for one in (names if set(names) <= set(members) else members)]
+            if not set(names) <= set(members):
+                names = list(members)
+            row[plural] = [members[one] for one in names]
+            if others := [value for one, value in members.items() if one not in names]:
+                row[f"other_{plural}"] = others
     return row
 
 
-def _member_text(content: bytes) -> str:
-    try:
-        return content.decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"a text file is not UTF-8 ({error.reason})", "Save it as UTF-8.", cause="unknown encoding"
-        ) from None
+def _text(content: bytes, encoding: str) -> str:
+    text = content.decode(encoding, "surrogateescape")
+    check_decoded(text)
+    return text.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")

@@ -1,34 +1,49 @@
 """What the readers of files share: `Record`, and opening a file however it is compressed and encoded."""
 
-import codecs
-import gzip
 import io
 import re
+import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
+from lzma import LZMAError
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
+from charset_normalizer import from_bytes
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.cache import warn_about_source
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, quoted
 
-CountKnownColumns = Callable[[list[str]], int]
-"""Says how many of some names are columns that we read, which tells a table's header from a title."""
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # Free detection is too often wrong.
+_SET_ENCODING = "Save the whole file as UTF-8, or name its encoding with the setting encoding (--encoding cp1251)."
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_UNDECODED_WORD = re.compile("[\udc80-\udcff]{4}")
-_DECODED = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]")
-_CHUNK = 2**20
+# UTF-8's accents and punctuation, or a word in another script.
+_NOT_WINDOWS_1252 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|[\x80-\xff]{4}")
+_CHUNK = 2**18
+
+
+class KnownColumns(NamedTuple):
+    """The keys that rows are read from. They tell a table's header from a title, and a row from a list of rows."""
+
+    names: Set[str]
+    text_names: Set[str]  # those that hold a row's text
+
+    def number_among(self, keys: Iterable[object]) -> int:
+        return len(self.names & set(map(normalize_key, keys)))
+
+    def is_row(self, value: object) -> bool:
+        return isinstance(value, dict) and not self.text_names.isdisjoint(map(normalize_key, value))
 
 
 class Record(NamedTuple):
@@ -44,10 +59,17 @@ def format_origin(name: str, number: int, line: int | None = None) -> str:
     return f"{name}, row {number}" if line in (None, number) else f"{name}, row {number} (line {line})"
 
 
-def open_bytes(path: Path) -> IO[bytes]:
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Compression goes by the extension, but for gzip, which browsers add and remove without renaming the file."""
     with path.open("rb") as stream:
-        compressed = stream.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
+        compression = infer_compression(path.name)
+        if stream.peek(2).startswith(b"\x1f\x8b"):
+            compression = "gzip"
+        elif compression in ("gzip", "zip"):
+            compression = None
+        with compr[compression](stream, mode="rb") as content:
+            yield content
 
 
 @contextmanager
@@ -55,52 +77,54 @@ def file_errors(name: str) -> Iterator[None]:
     """Report a file that cannot be read to its end as a fault of the data."""
     try:
         yield
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except UnicodeError as error:
+        raise DataError(
+            f"the file cannot be decoded ({error})", _SET_ENCODING, cause="unknown encoding", origin=name
+        ) from None
+    except (OSError, EOFError, zlib.error, LZMAError, ZstdError) as error:
         problem = f"the file cannot be read ({getattr(error, 'strerror', None) or error})"
         raise DataError(problem, "Check that it is whole and readable.", cause="unreadable file", origin=name) from None
 
 
-def open_text(path: Path, name: str) -> IO[str]:
-    """Line ends are kept as they are. Bytes that do not decode are left for `check_decoded` to find, row by row."""
-    encoding = _encoding(path, name)
-    errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    return io.TextIOWrapper(open_bytes(path), encoding, errors, newline="")
-
-
-def _encoding(path: Path, name: str) -> str:
+@contextmanager
+def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[IO[str]]:
+    """Line ends are kept as they are. Bytes that do not decode are left for `check_decoded` to refuse, row by row."""
+    encoding = encoding or _encoding_of(path, name)
     with open_bytes(path) as stream:
-        head = stream.read(4)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head.count(0) == 2 and (head[0] == head[2] or head[1] == head[3]):
-        return "utf-16-le" if head[0] else "utf-16-be"
-    # The first stretch that is not ASCII decides: UTF-8's sequences do not arise by chance.
-    with io.TextIOWrapper(open_bytes(path), "utf-8", "surrogateescape") as text:
-        while (chunk := text.read(_CHUNK)) and chunk.isascii():
-            pass
-    if not chunk or len(_DECODED.findall(chunk)) * 4 >= len(_UNDECODED.findall(chunk)):
-        return "utf-8"
-    if _UNDECODED_WORD.search(chunk) or "\0" in chunk:
-        raise DataError(
-            "the file is not text in UTF-8, UTF-16 or Windows-1252",
-            "Save it as UTF-8, in JSON, JSON Lines or CSV.",
-            cause="unknown encoding",
-            origin=name,
+        yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+
+
+def _encoding_of(path: Path, name: str) -> str:
+    sample = next((chunk for chunk in _chunks(path) if b"\0" in chunk or not chunk.isascii()), b"")
+    matches = from_bytes(sample, cp_isolation=_ENCODINGS)
+    # Its ranking puts some valid UTF-8, such as a file of emoji, below Windows-1252.
+    names = [match.encoding for match in matches]
+    if "utf_8" in names or not names:
+        return "utf_8"
+    if names[0] == "cp1252":
+        if stray := next(filter(None, map(_NOT_WINDOWS_1252.search, _chunks(path))), None):
+            near = stray.string[max(stray.start() - 20, 0) : stray.end() + 20]
+            problem = f"the file is not all UTF-8, nor Windows-1252: it holds {quoted(near)}"
+            raise DataError(problem, _SET_ENCODING, cause="unknown encoding", origin=name)
+        warn_about_source(
+            f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, set encoding."
         )
-    warn_about_source(
-        f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, save it as UTF-8."
-    )
-    return "cp1252"
+    return names[0]
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    """The file in pieces that do not end inside a character."""
+    with open_bytes(path) as stream:
+        while chunk := bytearray(stream.read(_CHUNK)):
+            while not chunk[-4:].isascii() and len(chunk) < 4 * _CHUNK and (more := stream.read(4)):
+                chunk += more
+            yield bytes(chunk)
 
 
 def check_decoded(text: str) -> None:
     if not text.isascii() and (match := _UNDECODED.search(text)):
-        raise DataError(
-            f"the byte 0x{ord(match[0]) - 0xDC00:02x} is not in the encoding of the rest of the file",
-            "Save the whole file as UTF-8.",
-            cause="unknown encoding",
-        )
+        problem = f"the byte 0x{ord(match[0]) - 0xDC00:02x} cannot be decoded"
+        raise DataError(problem, _SET_ENCODING, cause="unknown encoding")
 
 
 def row_too_large() -> DataError:

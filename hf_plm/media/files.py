@@ -2,17 +2,39 @@
 
 import io
 import os
+import re
 import unicodedata
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 from hf_plm.conversation import Media
 from hf_plm.errors import DataError
+
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm"})
+VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".flv", ".wmv"})
+_SAMPLE_BYTES, _SAMPLES = 4096, 4
 
 
 def spellings(path: str) -> list[str]:
     """macOS stores accents decomposed, so a name in a data file and the name on disk may differ unseen."""
     return [path] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+
+
+def files_version(paths: Iterable[str]) -> str:
+    """Changes when one of the files changes, appears or goes."""
+    digest = xxhash.xxh3_64()
+    for path in paths:
+        for spelling in spellings(path):
+            try:
+                status = os.stat(spelling)  # noqa: PTH116
+                digest.update(b"%d %d;" % (status.st_size, status.st_ctime_ns))
+            except OSError:
+                digest.update(b"none;")
+    return digest.hexdigest()
 
 
 def open_media(media: Media) -> BinaryIO:
@@ -29,6 +51,48 @@ def open_media(media: Media) -> BinaryIO:
         "Paths are relative to the data file; correct this one, or set media_root (--media-root).",
         cause=f"missing {media.kind}",
     )
+
+
+def frame_files(media: Media) -> list[Media] | None:
+    """The frames of a video that is given as pictures; None for any other media."""
+    if media.kind != "video":
+        return None
+    if media.data is not None:
+        if not media.data.startswith(b"PK\x03\x04"):
+            return None
+        try:
+            with zipfile.ZipFile(io.BytesIO(media.data)) as archive:
+                return [Media("image", data=archive.read(name)) for name in archive.namelist()]
+        except zipfile.BadZipFile as error:
+            raise unreadable(media, error) from None
+    if media.lists_frames:
+        return [Media("image", path) for path in media.paths]
+    if not os.path.isdir(media.path):  # noqa: PTH112
+        return None
+    files = [path for path in Path(media.path).iterdir() if path.suffix.lower() in IMAGE_SUFFIXES]
+    return [Media("image", str(path)) for path in sorted(files, key=natural_order) if not path.name.startswith(".")]
+
+
+def natural_order(path: Path) -> list[str | int]:
+    """A sort key by which `2.jpg` comes before `10.jpg`."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def content_digest(media: Media) -> int:
+    """Equal for copies of one picture or video, and 0 for one that is not there. A large file is only sampled."""
+    digest = xxhash.xxh3_64()
+    try:
+        for file in frame_files(media) or [media]:
+            with open_media(file) as stream:
+                size = stream.seek(0, io.SEEK_END)
+                digest.update(b"%d;" % size)
+                stride = max(size // _SAMPLES, _SAMPLE_BYTES)
+                for start in (*range(0, size, stride), max(size - _SAMPLE_BYTES, 0)):
+                    stream.seek(start)
+                    digest.update(stream.read(_SAMPLE_BYTES))
+    except (DataError, OSError):
+        return 0
+    return (digest.intdigest() >> 1) | 1  # 63 bits, to fit an int64
 
 
 def unreadable(media: Media, reason: object) -> DataError:

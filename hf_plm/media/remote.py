@@ -1,6 +1,7 @@
 """Remote media, which is fetched only when the user opts in, and then once."""
 
 import ssl
+import time
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from hf_plm.conversation import Media
 from hf_plm.errors import DataError
 
 _TIMEOUT_SECONDS = 30
+_SECONDS_BEFORE_RETRIES = (0.5, 2)
 _ssl_context = cache(ssl.create_default_context)  # the system's certificates, which are slow to load
 
 
@@ -49,6 +51,8 @@ def fetch(media: Media, folder: Path) -> Media:
     """The media as one file on this machine: a URL is downloaded into `folder`, and a playlist is joined there."""
     if media.data is not None:
         return media
+    if media.lists_frames:
+        return media.with_paths([fetch(Media("image", path), folder).path for path in media.paths])
     try:
         if is_url(media.path):
             key = media.path
@@ -81,20 +85,32 @@ def _head(path: Path) -> bytes:
 
 def _download(media: Media, target: Path) -> None:
     if is_url(media.path):
-        with httpx.stream(
-            "GET",
-            media.path,
-            headers={"User-Agent": "hf_plm"},
-            follow_redirects=True,
-            timeout=_TIMEOUT_SECONDS,
-            verify=_ssl_context(),
-        ) as response:
-            if not response.is_success:
-                raise OSError(f"HTTP Error {response.status_code}: {response.reason_phrase}")
-            with target.open("wb") as stream:
-                stream.writelines(response.iter_bytes())
+        for pause in (*_SECONDS_BEFORE_RETRIES, None):
+            try:
+                _get(media.path, target)
+                break
+            except (httpx.TransportError, _ServerBusy):
+                if pause is None:
+                    raise
+                time.sleep(pause)
     if media.kind == "video" and (kind := playlist_format(_head(target if is_url(media.path) else Path(media.path)))):
         _join_playlist(media.path, kind, target)
+
+
+class _ServerBusy(OSError):
+    """An answer after which another try may work."""
+
+
+def _get(url: str, target: Path) -> None:
+    headers = {"User-Agent": "hf_plm"}
+    with httpx.stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS, verify=_ssl_context()
+    ) as response:
+        if not response.is_success:
+            error = _ServerBusy if response.is_server_error or response.status_code in (408, 429) else OSError
+            raise error(f"HTTP Error {response.status_code}: {response.reason_phrase}")
+        with target.open("wb") as stream:
+            stream.writelines(response.iter_bytes())
 
 
 def _join_playlist(address: str, kind: str, target: Path) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -108,6 +109,7 @@ def compose_processor(language_model: str, vision_model: str, **settings: Any) -
     text, tower = _config(language_model), _tower_config(vision_model)
     if text.model_type == "perception_lm":
         raise UsageError(f"{language_model} is a PLM already, with its own tower. Leave the vision model out.")
+    _require_joinable(text, language_model)
     defaults = tower_pixels(vision_model, tower)
     if not {"patch_size", "tile_size"} <= defaults.keys():
         raise UsageError(
@@ -131,6 +133,19 @@ def compose_processor(language_model: str, vision_model: str, **settings: Any) -
         skeleton = AutoModel.from_config(tower)
     _fit_tower(skeleton, vision_model, processor)
     return processor
+
+
+def _require_joinable(text: PreTrainedConfig, name: str) -> None:
+    remedy = "Use one that is built like Llama, such as SmolLM2."
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING or text.is_encoder_decoder:
+        raise UsageError(f"{name} is a {text.model_type} model, which is no causal language model. {remedy}")
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(text)
+    if getattr(text, "tie_word_embeddings", False) and not hasattr(skeleton, "embed_tokens"):
+        raise UsageError(
+            f"{name} is a {text.model_type} model, whose head is tied to an embedding that is not named embed_tokens. "
+            f"transformers' PLM class can tie no other, so it could not hold or reload this one. {remedy}"
+        )
 
 
 def _fit_tower(tower: PreTrainedModel, name: str, processor: PLMProcessor) -> bool:

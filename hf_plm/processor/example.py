@@ -134,12 +134,18 @@ def visuals_in(stored: Row) -> list[Visual]:
     return visuals
 
 
+def leave_out_bytes(row: Row, media: Sequence[Media]) -> None:
+    """Set a row's embedded bytes to null if they are those of all this media, end to end."""
+    if row[MEDIA_COLUMN]["data"] == b"".join([item.data or b"" for item in media]):
+        row[MEDIA_COLUMN]["data"] = None
+
+
 def with_media_paths(stored: Row, new_path: Callable[[str], str]) -> Row:
     """One value of `MEDIA_COLUMN`, with the path of each file replaced."""
     visuals = visuals_in(stored)
     for index, visual in enumerate(visuals):
         if visual.media.data is None:
-            visuals[index] = visual._replace(media=visual.media._replace(path=new_path(visual.media.path)))
+            visuals[index] = visual._replace(media=visual.media.with_paths(map(new_path, visual.media.paths)))
     return {**stored, "media": _serialize(visuals)[0]}
 
 

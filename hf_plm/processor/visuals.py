@@ -1,5 +1,6 @@
 """A picture or video together with how it is cut: decided from its header, and carried out when a batch is made."""
 
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,30 +8,49 @@ from PIL import Image
 
 from hf_plm.conversation import Media
 from hf_plm.errors import DataError
+from hf_plm.media.files import frame_files, open_media
 from hf_plm.media.geometry import Grid
 from hf_plm.media.images import image_size, read_image
+from hf_plm.media.regions import draw_box
 
 
 class Header(NamedTuple):
     size: tuple[int, int]  # the width and height, upright
     num_frames: int = 0
     fps: float = 0
-    file_size: int = 0
+    file_size: int = 0  # a video file's bytes, or the number of its frames' files
     header_seconds: float = 0  # how long the header says that the video lasts
 
 
 def read_header(media: Media) -> Header:
     if media.kind == "image":
         return Header(image_size(media))
+    if (frames := frame_files(media)) is not None:
+        return _frames_header(media, frames)
     from hf_plm.media.video import open_video
 
     with open_video(media) as video:
         return Header(video.frame_size, video.count_frames(), video.fps, video.size, video.header_seconds)
 
 
+def _frames_header(media: Media, frames: list[Media]) -> Header:
+    """At one frame a second, all of them are taken, or else an even selection."""
+    if not frames:
+        raise DataError(f"the {media.name} is a folder with no pictures", "Add its frames.", cause="empty video")
+    if media.start_time is not None or media.end_time is not None:
+        raise DataError(
+            f"the {media.name} is a list of frames, which have no times, but the row gives a clip's",
+            "List only the clip's frames, and leave the times out with --ignore-columns start_time end_time.",
+            cause="bad value",
+        )
+    for frame in frames[1:]:
+        open_media(frame).close()
+    return Header(image_size(frames[0]), len(frames), fps=1, file_size=len(frames))
+
+
 class Visual(NamedTuple):
     media: Media
-    signature: tuple[int, ...]  # an image's width and height, or a video's bytes: what the cut was decided from
+    signature: tuple[int, ...]  # an image's width and height, or a video's `file_size`: what the cut was decided from
     grid: Grid | None = None
     frames: tuple[int, ...] = ()
 
@@ -47,6 +67,15 @@ class Visual(NamedTuple):
             image = read_image(self.media)
             self._require_unchanged(image.size)
             yield image
+            return
+        if (files := frame_files(self.media)) is not None:
+            self._require_unchanged((len(files),))
+            boxes = json.loads(self.media.bbox_map or "{}")
+            for index in self.frames:
+                image = read_image(files[index])
+                if corners := boxes.get(str(index)):
+                    draw_box(image, corners)
+                yield image
             return
         from hf_plm.media.video import open_video
 

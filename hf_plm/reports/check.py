@@ -17,8 +17,7 @@ from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.conversation import IGNORE_INDEX, conversations_in
 from hf_plm.data.prepare import map_rows
 from hf_plm.data.read import Rows
-from hf_plm.data.rejects import Summary, parse_reject, reject_line
-from hf_plm.data.sources import no_rows
+from hf_plm.data.rejects import Summary, nothing_usable, parse_reject, reject_line
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.encoder import SHRUNK
@@ -48,6 +47,8 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> JsonDict
         examine = partial(_examine, processor=processor)
         table = map_rows(rows.dataset, examine, _SCHEMA, num_proc, _ROWS_PER_BATCH, **options).data.table
     errors = list(chain(rows.errors(), map(parse_reject, table["error"].drop_null().to_pylist())))
+    faults = [error for error in errors if error.is_fault]
+    warnings = map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())
     usable = table.filter(table["error"].is_null())
     reasons = Counter(usable["shortened"].to_pylist())
     summary = Summary(reasons.pop("", 0), reasons, Counter(error.cause for error in errors))
@@ -63,8 +64,9 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> JsonDict
         "rows": summary.counts(),
         "shortened": dict(reasons),
         "shapes": dict(rows.shapes),
-        "errors": by_cause(errors if summary.read else [no_rows(rows.name)]),
-        "warnings": by_cause(map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())),
+        "unused_keys": dict(rows.unused_keys),
+        "errors": by_cause(faults if faults or len(usable) else [nothing_usable(rows.name, errors)]),
+        "warnings": by_cause([*warnings, *(error for error in errors if not error.is_fault)]),
         "notes": list(rows.warnings),
         "lengths": histogram(whole),
         "tokens": {

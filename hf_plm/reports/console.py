@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
+from hf_plm.data.unused import describe_unused
 from hf_plm.errors import escape, plural
 from hf_plm.reports.rows import RowView
 from hf_plm.storage import JsonDict
@@ -38,6 +39,8 @@ def print_check(report: JsonDict) -> None:
             f"{rows['shortened']:,} shortened{_listed(report['shortened'])}, {rows['skipped']:,} unusable"
         )
         say(f"Shapes{_listed(report['shapes'], ': {}')}" if report["shapes"] else "")
+        if report["unused_keys"]:
+            say(describe_unused(report["unused_keys"]), "yellow")
     if report.get("lengths"):
         _print_lengths(say, report)
     for title, style in (("warnings", "yellow"), ("errors", "red")):
@@ -47,7 +50,8 @@ def print_check(report: JsonDict) -> None:
                 say(f"  {problem['origin']}: {problem['problem']}")
             if len(problems) > _EXAMPLES_PER_CAUSE:
                 say(f"  … and {len(problems) - _EXAMPLES_PER_CAUSE:,} more; --json lists them all", "dim")
-            say(f"  {problems[0]['remedy']}", style)
+            for remedy in dict.fromkeys(problem["remedy"] for problem in problems[:_EXAMPLES_PER_CAUSE]):
+                say(f"  {remedy}", style)
     if not report["errors"]:
         warnings = len(report["notes"]) + sum(map(len, report["warnings"].values()))
         if warnings:

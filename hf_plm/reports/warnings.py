@@ -8,6 +8,8 @@ from hf_plm.errors import DataError, quoted
 from hf_plm.processor.visuals import Header
 from hf_plm.storage import JsonDict
 
+_SLACK = 0.005  # of a picture's side, by which a box that was drawn by hand may reach over its edge
+
 
 def row_warnings(conversation: Conversation, read_header: Callable[[Media], Header]) -> Iterator[DataError]:
     """Raises if a header that it needs cannot be read."""
@@ -32,12 +34,20 @@ def row_warnings(conversation: Conversation, read_header: Callable[[Media], Head
 
 def _stray_boxes(regions: JsonDict, size: tuple[int, int]) -> Iterator[DataError]:
     width, height = regions.get("width", size[0]), regions.get("height", size[1])
+    slack = _SLACK * max(width, height)
     for x, y, w, h in regions["bbox"]:
-        if min(w, h) < 0 or x >= width or y >= height or x + w <= 0 or y + h <= 0:
-            remedy = "Boxes are [x, y, w, h] in pixels; if they were measured at another size, give width and height."
-            yield DataError(
-                f"the box {[x, y, w, h]} is not in the {width:g}×{height:g} picture", remedy, cause="stray box"
-            )
+        problem = f"is not inside the {width:g}×{height:g} picture"
+        if max(x, y, w, h) <= 1 < min(width, height) and min(w, h) < 1:
+            problem = "is less than a pixel across"
+            cause = "Its numbers look like shares of the picture; if so, add width 1 and height 1."
+        elif min(w, h) >= 0 and min(x, y) >= -slack and x + w <= width + slack and y + h <= height + slack:
+            continue
+        elif 0 <= x < w <= width + slack and 0 <= y < h <= height + slack:
+            cause = "Its numbers look like two corners; if so, write the width and height in place of the second."
+        else:
+            cause = "If it was measured at another size, or in thousandths, give that as width and height."
+        remedy = f"Boxes are [x, y, w, h] in pixels. {cause}"
+        yield DataError(f"the box {[x, y, w, h]} {problem}", remedy, cause="stray box")
 
 
 def _video_warnings(media: Media, header: Header) -> Iterator[DataError]:

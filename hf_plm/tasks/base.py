@@ -1,5 +1,6 @@
 """What a task's `build` is given, and the wiring that tasks share."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -7,16 +8,20 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import torch
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
 from hf_plm.batching.loader import B, Collate, DatasetLoader, ParallelLayout
 from hf_plm.batching.planning import Step
 from hf_plm.batching.samplers import TokenBudgetSampler
-from hf_plm.config import TrainConfig
-from hf_plm.data.split import held_out_rows, split_rows
+from hf_plm.config import CONVERSATION, TrainConfig
+from hf_plm.data.split import content_keys, held_out_rows, linked_groups, overlap_warning, path_keys, split_rows
 from hf_plm.processor.example import Row
 from hf_plm.run_folder import REJECTS_FILE
+from hf_plm.tasks.ledger import Ledger, Part
+
+logger = logging.getLogger(__name__)
 
 _DRY_RUN_STEPS = 5
 
@@ -31,6 +36,8 @@ class TaskContext:
     output_dir: Path | None  # None for a dry run
     exit_stack: ExitStack  # closed when the run ends
     checkpoint: Path | None  # that the run resumes from
+    began_in_release_1: bool
+    ledger: Ledger
     device: torch.device
     dtype: torch.dtype  # of the arithmetic
     returns_model: bool  # The caller gave the model, and will use it afterwards.
@@ -63,12 +70,27 @@ class TaskContext:
         total_steps = self.config.training_steps or _DRY_RUN_STEPS
         return DatasetLoader(rows, collate, lambda epoch: [step], self.layout, total_steps=total_steps)
 
-    def hold_out(self, rows: Dataset, eval_rows: Dataset | None) -> tuple[Dataset, Dataset | None]:
-        """The training and held-out rows, for data in which rows have nothing in common."""
-        if self.config.eval_share:
-            chosen = held_out_rows(np.arange(len(rows)), self.config.eval_share, self.config.seed)
-            rows, eval_rows = split_rows(rows, chosen)
-        return rows, self.limit_eval_rows(eval_rows)
+    def hold_out(self, training: list[Part], held_out: list[Part]) -> tuple[list[Dataset], Dataset | None]:
+        """Each source's training rows, and the held-out ones, with all the rows of a picture on one side.
+
+        A resumed run gets the rows that it began with.
+        """
+        config = self.config
+        training = [self.ledger.enter(f"training {index}", part) for index, part in enumerate(training)]
+        held_out = [self.ledger.enter(f"held-out {index}", part) for index, part in enumerate(held_out)]
+        datasets, eval_datasets = [part.rows for part in training], [part.rows for part in held_out]
+        if config.eval_share:
+            chosen = held_out_rows(self._groups(_identities(training)), config.eval_share, config.seed)
+            masks = np.split(chosen, np.cumsum([len(dataset) for dataset in datasets[:-1]]))
+            datasets, eval_datasets = map(list, zip(*map(split_rows, datasets, masks), strict=True))
+        elif training and held_out and (warning := overlap_warning(_identities(training), _identities(held_out))):
+            logger.warning("%s", warning)
+        return datasets, self.limit_eval_rows(concatenate_datasets(eval_datasets) if eval_datasets else None)
+
+    def _groups(self, identities: pa.Table) -> np.ndarray:
+        if not self.began_in_release_1:
+            return linked_groups(content_keys(identities))
+        return linked_groups(path_keys(identities)) if self.config.task == CONVERSATION else np.arange(len(identities))
 
     def limit_eval_rows(self, rows: Dataset | None) -> Dataset | None:
         limit = self.config.max_eval_rows
@@ -76,6 +98,10 @@ class TaskContext:
             return rows
         chosen = np.random.default_rng(0).permutation(len(rows))[:limit]
         return rows.select(np.sort(chosen), keep_in_memory=True)
+
+
+def _identities(parts: list[Part]) -> pa.Table:
+    return pa.concat_tables([part.identities for part in parts])
 
 
 def eval_loader(

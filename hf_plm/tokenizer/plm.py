@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from jinja2 import TemplateError
 
-from hf_plm.conversation import FORMAT_NAMES, IGNORE_INDEX, Message, parse_message
+from hf_plm.conversation import FORMAT_NAMES, IGNORE_INDEX, Message
+from hf_plm.conversation.fields import Fields
+from hf_plm.conversation.messages import message_fields, parse_message
 from hf_plm.errors import DataError, UsageError, quoted, require_at_least, require_choice
 from hf_plm.storage import JsonDict, PathLike
 from hf_plm.tokenizer.formats import CHATML, PLM_SFT, WARMUP, ConversationFormat, chat_template
@@ -281,7 +283,7 @@ def _media(media_type: str, num_tiles: int, tokens_per_tile: int) -> tuple[list[
 def _text_messages(turns: Turns) -> list[Message]:
     messages = []
     for index, turn in enumerate(turns):
-        message = parse_message(turn, index)
+        message = parse_message(message_fields(Fields({}), turn, "turns", index), index)
         texts = [part for part in message.parts if isinstance(part, str)]
         if len(texts) < len(message.parts):
             raise DataError(

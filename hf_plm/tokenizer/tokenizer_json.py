@@ -36,7 +36,7 @@ def read_tokenizer_json(path: Path, name: str) -> TokenizerFile:
     except _Unsupported as reason:
         raise UsageError(
             f"The tokenizer of {name} cannot be reproduced exactly in tiktoken: {reason}. "
-            "Use a model with a plain byte-level BPE tokenizer, such as Llama 3, SmolLM2 or GPT-2."
+            "Use a model with a plain byte-level BPE tokenizer, such as Llama 3 or SmolLM2."
         ) from None
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is not a tokenizer.json ({error!r}). Download it again.") from None

@@ -1,10 +1,8 @@
 """Checkpoints: a model folder, the optimizer's state and a record of the run, written whole or not at all."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from enum import StrEnum
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,78 +13,25 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
-from hf_plm.batching.loader import B, LoaderState
-from hf_plm.config import TrainConfig
-from hf_plm.errors import UsageError, describe_changes
+from hf_plm.batching.loader import B
+from hf_plm.errors import UsageError
 from hf_plm.models import sharded
 from hf_plm.models.adapters import gather_adapter, has_adapter, save_adapter
 from hf_plm.models.save import save_config, save_model
 from hf_plm.models.weights import load_strictly
-from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, list_checkpoints
-from hf_plm.storage import JsonDict, atomic_folder, partial_folder, read_record, remove_folder, write_record
+from hf_plm.run_folder import OPTIMIZER_FILE, list_checkpoints
+from hf_plm.storage import (
+    JsonDict,
+    atomic_folder,
+    file_checksum,
+    partial_folder,
+    remove_folder,
+)
 from hf_plm.training.distributed import sync_errors
 from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.optimizer import named_parameters
+from hf_plm.training.state import FORMAT_VERSION, TrainingState
 from hf_plm.training.task import Task
-
-FORMAT_VERSION = 1  # Only sharded checkpoints have a later one.
-_STORED_NAMES = {  # of the fields of `TrainingState`, in `training_state.json`
-    "settings": "settings",
-    "fingerprints": "inputs",
-    "step": "step",
-    "best_step": "best_step",
-    "best_loss": "best_loss",
-    "loader_states": "positions",
-}
-
-
-class StateKey(StrEnum):
-    """Keys in `training_state.json`. They also read as phrases in messages, but they are stored: never reword one."""
-
-    MODEL = "the model"
-    DATA = "the data"
-    EVAL_DATA = "the held-out data"
-    MIXTURE = "the mixture"
-    CLASSES = "the classes"
-    FIRST_PICTURES = "the first pictures"
-    PROCESSOR_PREFIX = "the processor's "
-    WORLD_SIZE = "the number of ranks"
-    NUM_WORKERS = "num_workers"
-    MICROBATCHES_PER_STEP = "ranks × gradient_accumulation"
-
-
-@dataclass
-class TrainingState:
-    """With the weights and the optimizer, all that a run needs to go on: randomness follows from seed and step."""
-
-    settings: JsonDict  # those that decide the result
-    fingerprints: JsonDict  # of the data, the processor and the starting weights, by `StateKey`
-    step: int = 0  # steps done
-    best_step: int | None = None
-    best_loss: float | None = None
-    loader_states: list[LoaderState] = field(default_factory=list)  # one for each rank
-
-    def write(self, folder: Path, version: int = FORMAT_VERSION) -> None:
-        values = {stored: getattr(self, name) for name, stored in _STORED_NAMES.items()}
-        write_record(folder / STATE_FILE, version, values)
-
-    @staticmethod
-    def read(folder: Path) -> "TrainingState":
-        values = read_record(folder / STATE_FILE, sharded.FORMAT_VERSION)
-        return TrainingState(**{name: values[stored] for name, stored in _STORED_NAMES.items()})
-
-    def require_same_settings(self, settings: JsonDict, folder: Path) -> None:
-        # A setting that is newer than the checkpoint was at its default.
-        _require_same(TrainConfig().fixed_settings() | self.settings, settings, folder)
-
-    def require_same_fingerprints(self, fingerprints: JsonDict, folder: Path) -> None:
-        _require_same(self.fingerprints, fingerprints, folder)
-
-
-def _require_same(before: JsonDict, now: JsonDict, folder: Path) -> None:
-    as_stored = json.loads(json.dumps(now))  # Tuples become lists.
-    if changed := describe_changes(before, as_stored):
-        raise UsageError(f"{folder} cannot be resumed, because {changed}. Put that back, or start a new run.")
 
 
 def save_checkpoint(
@@ -103,14 +48,14 @@ def save_checkpoint(
     adapter = gather_adapter(model) if has_adapter(model) else None
     optimizer_states = _states_by_name(optimizer)
     with ExitStack() as stack:
-        with _writing(folder):
+        with writing(folder):
             if accelerator.is_main_process:
                 stack.enter_context(atomic_folder(folder))
         if setup.is_sharded:
-            with _writing(folder):
+            with writing(folder):
                 sharded.write_shards(_sharded_tensors(setup, optimizer_states), partial)
             optimizer_states = {}
-        with _writing(folder):
+        with writing(folder):
             if not accelerator.is_main_process:
                 return
             task.processor.save_pretrained(partial)
@@ -122,12 +67,16 @@ def save_checkpoint(
                 save_model(model, partial, torch.float32, setup.full_weights())
             scaler = accelerator.scaler.state_dict() if accelerator.scaler else None
             torch.save({"optimizer": optimizer_states, "scaler": scaler}, partial / OPTIMIZER_FILE)
-            state.write(partial, sharded.FORMAT_VERSION if setup.is_sharded else FORMAT_VERSION)
+            checksums = {path.name: file_checksum(path) for path in sorted(partial.iterdir()) if path.is_file()}
+            replace(state, checksums=checksums).write(
+                partial, sharded.FORMAT_VERSION if setup.is_sharded else FORMAT_VERSION
+            )
             stack.close()
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
+    """All ranks must enter this. torch and safetensors have their own errors for a full disk."""
     with sync_errors():
         try:
             yield

@@ -16,11 +16,12 @@ from accelerate.utils import gather_object
 
 from hf_plm.batching.loader import ParallelLayout
 from hf_plm.config import BatchConfig
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, quoted
 from hf_plm.models.precision import DTYPES, resolve_precision
 from hf_plm.processes import usable_cores
+from hf_plm.storage import JsonDict
 
-_TIMEOUT = timedelta(hours=6)  # Other ranks wait while the first prepares the data.
+_TIMEOUT = timedelta(hours=6)  # Other ranks wait while the first prepares the data or saves. Steps have `step_timeout`.
 _MAX_WORKERS = 8
 _FSDP_VARIABLE = "ACCELERATE_USE_FSDP"
 
@@ -79,6 +80,21 @@ def all_reduce_sum(accelerator: Accelerator, *values: float | torch.Tensor) -> l
         return [float(value) for value in values]
     tensors = [torch.as_tensor(value, dtype=torch.float64, device=accelerator.device) for value in values]
     return accelerator.reduce(torch.stack(tensors), "sum").tolist()
+
+
+def require_same_on_all_ranks(values: JsonDict) -> None:
+    """Ranks that plan from different rows would hang, or train on some rows twice and on others never."""
+    first, *others = gather_object([values])
+    for rank, own in enumerate(others, start=1):
+        if different := [
+            f"{name} is {quoted(own.get(name))}, not {quoted(one)}"
+            for name, one in first.items()
+            if own.get(name) != one
+        ]:
+            raise UsageError(
+                f"Rank {rank} has not read what rank 0 has: {'; '.join(different)}. Give every machine the same files, "
+                "or run hf-plm prepare once and train on its folder."
+            )
 
 
 @contextmanager

@@ -91,11 +91,12 @@ def _wait_for(processes: list[subprocess.Popen[bytes]]) -> int:
             if any(codes) or None not in codes:
                 break
             time.sleep(0.1)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        killed = [code for code in codes if code and code < 0]  # Then the others have nothing to add.
+        deadline = time.monotonic() + (0 if killed else _GRACE_SECONDS)
         for process in processes:
             with process:
                 try:
                     process.wait(max(deadline - time.monotonic(), 0))
                 except subprocess.TimeoutExpired:
                     process.kill()
-    return next(filter(None, codes), 0)
+    return next(filter(None, [*killed, *codes]), 0)

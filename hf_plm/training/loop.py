@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Generic
@@ -21,17 +22,20 @@ from hf_plm.models.precision import fast_products
 from hf_plm.processes import handling_signals
 from hf_plm.run_folder import REJECTS_FILE
 from hf_plm.storage import JsonDict
-from hf_plm.training.checkpoint import TrainingState, load_optimizer, load_weights, prune_checkpoints, save_checkpoint
+from hf_plm.training.checkpoint import load_optimizer, load_weights, prune_checkpoints, save_checkpoint
 from hf_plm.training.distributed import all_reduce_sum, compute_dtype, sync_errors
 from hf_plm.training.export import export_run
+from hf_plm.training.failures import Watchdog
 from hf_plm.training.memory import peak_memory
 from hf_plm.training.metrics import MetricsLogger
 from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.optimizer import lr_multiplier, make_optimizer
-from hf_plm.training.step import evaluate_loss, handle_bad_rows, train_step
+from hf_plm.training.state import TrainingState
+from hf_plm.training.step import evaluate_loss, require_sound_weights, train_step
 from hf_plm.training.task import ModelWithLoss, Task, TrainResult
 
 _FEW_STEPS = 10
+_SECONDS_PER_STEP = 1800  # the default of `step_timeout`
 
 
 class Loop(Generic[B]):
@@ -57,13 +61,15 @@ class Loop(Generic[B]):
         self._saved_step = state.step
         self._signal = 0
         self._num_shortened = 0
-        self._has_trained = checkpoint is not None
+        timeout = config.step_timeout
+        self._watchdog = Watchdog(_SECONDS_PER_STEP if timeout is None and layout.world_size > 1 else timeout)
 
         self._setup = setup
         self._num_parameters = sum(map(torch.numel, task.model.parameters()))  # before 4 bits pack them
         self._prepare(checkpoint)
         self._log = MetricsLogger(accelerator, output_dir, self._total_steps, config.log_every, state.step)
-        self._on_skipped = self._log.skipped if config.on_error == "skip" else None
+        self._on_bad_rows = partial(self._log.bad_rows, skip=config.on_error == "skip")
+        self._has_trained = bool(self._optimizer.state)  # A checkpoint may be of steps in which no row loaded.
 
     def _prepare(self, checkpoint: Path | None) -> None:
         """Put the model on the device, and make its optimizer."""
@@ -94,7 +100,7 @@ class Loop(Generic[B]):
         # Only a stream has a state, and it refuses another number of ranks.
         loader_state = state.loader_states[layout.rank] if len(state.loader_states) == layout.world_size else None
         steps = self._task.train_loader.steps(state.step, loader_state)
-        with handling_signals(self._note_signal), closing(steps):
+        with handling_signals(self._note_signal), closing(steps), self._watchdog:
             started = time.perf_counter()
             for batches in steps:
                 with self._fast_products():
@@ -102,12 +108,15 @@ class Loop(Generic[B]):
                 if interrupted := self._after_step():
                     return TrainResult(self._output_dir, state.step, self._log.latest, interrupted)
                 started = time.perf_counter()
+                self._watchdog.restart()
             if not self._has_trained:
                 raise DataError("no row could be loaded, so nothing was trained", "Run hf-plm check on the data.")
             metrics = self._log.latest | {"peak_memory": peak_memory(self._accelerator.device)}
-            if self._output_dir:
+            if folder := self._output_dir:
                 self._optimizer.state.clear()  # to make room for merging
-                export_run(self._accelerator, self._config, self._task, self._setup, state, metrics, self._output_dir)
+                require_sound_weights(self._accelerator, self._task.model, state.step)
+                with self._watchdog.paused():
+                    export_run(self._accelerator, self._config, self._task, self._setup, state, metrics, folder)
         self._log_end(metrics)
         return TrainResult(self._output_dir, state.step, metrics)
 
@@ -124,6 +133,7 @@ class Loop(Generic[B]):
         seconds_waiting = time.perf_counter() - started
         errors = [error for batch in batches for error in batch.errors]
         fatal_errors = [batch.fatal_error for batch in batches if batch.fatal_error]
+        findings = [batch.findings for batch in batches if batch.findings]
         totals = all_reduce_sum(
             self._accelerator,
             sum(batch.num_targets for batch in batches),
@@ -132,12 +142,15 @@ class Loop(Generic[B]):
             sum(batch.num_shortened for batch in batches),
             len(errors),
             len(fatal_errors),
+            len(findings),
         )
-        num_targets, num_tokens, num_rows, num_shortened, num_errors, num_fatal_errors = map(int, totals)
+        num_targets, num_tokens, num_rows, num_shortened, num_errors, num_fatal_errors, num_findings = map(int, totals)
         if num_fatal_errors:
             raise gather_object(fatal_errors)[0]
         if num_errors:
-            handle_bad_rows(errors, self._on_skipped)
+            self._on_bad_rows(gather_object(errors))
+        for found in gather_object(findings) if num_findings else ():
+            self._log.stream_findings(found)
         self._num_shortened += num_shortened
         self._state.step += 1
         if not num_targets:  # Every row of the step was skipped.
@@ -195,7 +208,7 @@ class Loop(Generic[B]):
     def _evaluate(self, loader: StepLoader[B]) -> bool:
         """Returns whether the loss is the lowest yet."""
         accelerator, state = self._accelerator, self._state
-        metrics = evaluate_loss(accelerator, self._model_with_loss, loader, self._on_skipped)
+        metrics = evaluate_loss(accelerator, self._model_with_loss, loader, self._on_bad_rows, self._watchdog)
         answers = []
         if accelerator.is_main_process and not self._layout.is_sharded:  # Under FSDP, one rank alone cannot generate.
             with accelerator.autocast():
@@ -211,10 +224,12 @@ class Loop(Generic[B]):
             return None
         folder = self._output_dir / f"checkpoint-{self._state.step}"
         if self._saved_step != self._state.step:
-            save_checkpoint(self._accelerator, self._task, self._setup, self._optimizer, self._state, folder)
-            with sync_errors():
-                if self._accelerator.is_main_process:
-                    prune_checkpoints(self._output_dir, self._config.keep_checkpoints, self._state.best_step)
+            require_sound_weights(self._accelerator, self._task.model, self._state.step)
+            with self._watchdog.paused():
+                save_checkpoint(self._accelerator, self._task, self._setup, self._optimizer, self._state, folder)
+                with sync_errors():
+                    if self._accelerator.is_main_process:
+                        prune_checkpoints(self._output_dir, self._config.keep_checkpoints, self._state.best_step)
             self._saved_step = self._state.step
         return folder
 

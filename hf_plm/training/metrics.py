@@ -2,16 +2,16 @@
 
 import json
 import logging
-from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 
 from accelerate import Accelerator
 
-from hf_plm.data.rejects import read_rejects, reject_line
+from hf_plm.data.rejects import read_rejects, reject_line, write_rejects
+from hf_plm.data.unused import Findings, describe_unused
 from hf_plm.errors import DataError, escape, quoted
-from hf_plm.run_folder import METRICS_FILE, REJECTS_FILE, latest_values, read_metrics
-from hf_plm.storage import JsonDict
+from hf_plm.run_folder import METRICS_FILE, REJECTS_FILE, STOPPED_STAGE, TRAINING_STAGE, latest_values, read_metrics
+from hf_plm.storage import JsonDict, write_atomically
 from hf_plm.training.task import SampleAnswer
 
 logger = logging.getLogger(__name__)
@@ -30,17 +30,17 @@ class MetricsLogger:
         self._seconds_per_step = 0.0
         self._steps_timed = 0
         self._tokens = self._seconds = 0.0
-        self._rejected: set[str] = set()
+        self._rejected: set[tuple[str, str]] = set()  # origins and causes
+        self._reported: set[str] = set()
         self.latest: JsonDict = {}
         if self._folder:
             # Steps after the checkpoint are about to be taken again.
             kept = [record for record in read_metrics(self._folder) if record["step"] < start]
-            partial = self._folder / f".{METRICS_FILE}"
-            partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
-            partial.replace(self._folder / METRICS_FILE)
+            write_atomically(self._folder / METRICS_FILE, "".join(json.dumps(record) + "\n" for record in kept))
             self.latest = latest_values(kept)
             if (self._folder / REJECTS_FILE).exists():
-                self._rejected = {error.origin for error in read_rejects(self._folder / REJECTS_FILE)}
+                write_rejects(self._folder / REJECTS_FILE, STOPPED_STAGE, [])  # This also drops a line that was cut.
+                self._rejected = {(one.origin, one.cause) for one in read_rejects(self._folder / REJECTS_FILE)}
 
     def say(self, text: str) -> None:
         if self._accelerator.is_main_process:
@@ -96,15 +96,30 @@ class MetricsLogger:
         """Over this process's steps but the first, which pays for start-up."""
         return self._tokens / self._seconds if self._seconds else 0.0
 
-    def skipped(self, errors: Iterable[DataError]) -> None:
-        """Write down, once each, rows that proved bad only when they were loaded."""
+    def bad_rows(self, errors: list[DataError], skip: bool) -> None:
+        """Write down, once each, rows that proved bad only when they were loaded. Raises unless they are skipped."""
+        faults = [] if skip else [error for error in errors if error.is_fault]
+        if faults and self._folder:  # so that their files may be replaced before the run is resumed
+            write_rejects(self._folder / REJECTS_FILE, STOPPED_STAGE, faults)
+        if faults:
+            raise faults[0]
         for error in errors:
-            if error.origin not in self._rejected and self._accelerator.is_main_process:
-                self._rejected.add(error.origin)
-                logger.warning("Skipped %s", error)
+            if (error.origin, error.cause) not in self._rejected and self._accelerator.is_main_process:
+                self._rejected.add((error.origin, error.cause))
+                if error.is_fault:
+                    logger.warning("Skipped %s", error)
                 if self._folder:
                     with (self._folder / REJECTS_FILE).open("a", encoding="utf-8") as stream:
-                        stream.write(reject_line(error, "training"))
+                        stream.write(reject_line(error, TRAINING_STAGE))
+
+    def stream_findings(self, findings: Findings) -> None:
+        """Report each unused key and each warning once, with its count in the rows in which it first came."""
+        if new_keys := {key: count for key, count in findings.unused_keys.items() if key not in self._reported}:
+            self.warn(f"In the stream so far: {describe_unused(new_keys)}")
+        for warning, text in zip(findings.warnings, findings.describe_warnings(), strict=True):
+            if warning not in self._reported:
+                self.warn(text)
+        self._reported.update(findings.unused_keys, findings.warnings)
 
     @property
     def rows_skipped(self) -> int:

@@ -16,12 +16,13 @@ from hf_plm.batching.batch import Batch
 from hf_plm.batching.loader import B, ParallelLayout, StepLoader
 from hf_plm.errors import DataError, UsageError
 from hf_plm.training.distributed import all_reduce_sum
+from hf_plm.training.failures import Watchdog
 from hf_plm.training.loss import LossOutput
 
 T = TypeVar("T")
 
-OnSkipped: TypeAlias = Callable[[list[DataError]], None] | None
-"""Takes the rows that could not be loaded. With None, the first of them is raised."""
+OnBadRows: TypeAlias = Callable[[list[DataError]], None]
+"""Every rank calls it with the rows that any could not load. It skips them, or raises."""
 
 _ROWS_NAMED = 20
 _DROPOUT_STREAM = 1  # keeps the model's seeds apart from the collator's
@@ -106,7 +107,11 @@ def _not_finite(
 
 
 def evaluate_loss(
-    accelerator: Accelerator, model_with_loss: nn.Module, loader: StepLoader[B], on_skipped: OnSkipped
+    accelerator: Accelerator,
+    model_with_loss: nn.Module,
+    loader: StepLoader[B],
+    on_bad_rows: OnBadRows,
+    watchdog: Watchdog | None = None,
 ) -> dict[str, float]:
     """The mean loss and metrics per target, with each row counted once."""
     totals, num_targets = _Totals(), 0
@@ -119,10 +124,12 @@ def evaluate_loss(
                 totals.add(model_with_loss(batch.to(accelerator.device)))
             num_targets += batch.num_targets
             errors += batch.errors
+            if watchdog:
+                watchdog.restart()
     model_with_loss.train(was_training)
     count, num_errors = all_reduce_sum(accelerator, num_targets, len(errors))
     if num_errors:
-        handle_bad_rows(errors, on_skipped)
+        on_bad_rows(gather_object(errors))
     if not count:
         raise DataError("none of the held-out rows could be loaded", "Run hf-plm check on them.")
     metrics = totals.means(accelerator, count)
@@ -134,12 +141,17 @@ def evaluate_loss(
     return metrics
 
 
-def handle_bad_rows(own_errors: list[DataError], on_skipped: OnSkipped) -> None:
-    """Skip or raise, on every rank alike, the rows that any rank could not load. All ranks must call this."""
-    errors = gather_object(own_errors)
-    if on_skipped is None:
-        raise errors[0]
-    on_skipped(errors)
+def require_sound_weights(accelerator: Accelerator, model: nn.Module, steps: int) -> None:
+    """Before they are saved: the next forward pass, which would show an overflow, may never come."""
+    limit = torch.finfo(torch.float16).max if accelerator.scaler else torch.finfo(torch.float32).max ** 0.5
+    tensors = [one.detach() for one in model.parameters() if one.requires_grad]
+    local = [one.to_local() if isinstance(one, DTensor) else one for one in tensors]
+    is_sound = all(float(torch.linalg.vector_norm(one, math.inf)) <= limit for one in local if one.numel())
+    if all_reduce_sum(accelerator, not is_sound)[0]:
+        raise UsageError(
+            f"At step {steps - 1} the weights overflowed, so they were not saved. "
+            "Lower learning_rate, or use a wider precision."
+        )
 
 
 def with_progress(accelerator: Accelerator, items: Iterable[T], title: str, total: int) -> Iterable[T]:

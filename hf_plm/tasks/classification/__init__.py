@@ -1,8 +1,10 @@
 """Training a vision tower as an image classifier."""
 
+import json
 import logging
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,17 +24,22 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATIO
 from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.config import TrainConfig, required
 from hf_plm.data.columns import columns_fingerprint
-from hf_plm.errors import UsageError
+from hf_plm.data.identities import Identity, identify
+from hf_plm.data.media_values import as_media
+from hf_plm.data.text import format_origin
+from hf_plm.errors import DataError, UsageError
 from hf_plm.hub import model_type_of
 from hf_plm.media.images import normalize
 from hf_plm.models.towers import resize_positions, tower_pixels
 from hf_plm.models.weights import load_strictly, weights_fingerprint
 from hf_plm.processor.example import Row
+from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import TaskContext, noise_picture
 from hf_plm.tasks.classification.collate import PictureBatch, PictureCollator
-from hf_plm.tasks.classification.data import read_pictures
-from hf_plm.training.checkpoint import StateKey
+from hf_plm.tasks.classification.data import LabelledImages, read_pictures
+from hf_plm.tasks.ledger import Part
 from hf_plm.training.loss import LossOutput
+from hf_plm.training.state import StateKey
 from hf_plm.training.task import Task
 
 logger = logging.getLogger(__name__)
@@ -72,7 +79,7 @@ def build(
         train_loader = context.dry_run_loader(_random_rows(batch_size, model.config.num_labels), collate)
         eval_loader, fingerprints = None, {}
     else:
-        rows, eval_rows = context.hold_out(training.rows, held_out.rows if held_out else None)
+        (rows,), eval_rows = context.hold_out([_part(training)], [_part(held_out)] if held_out else [])
         if context.is_main_process:
             logger.info("%s: %d classes", name, len(training.classes))
         unaugmented = replace(collate, name=(held_out or training).name, flip=False, min_crop_share=1, mixup=0)
@@ -100,6 +107,23 @@ def mixup_loss(
     loss_for = partial(cross_entropy, logits, reduction="sum", label_smoothing=smoothing if model.training else 0)
     loss = share * loss_for(labels) + (1 - share) * loss_for(labels.roll(1))
     return LossOutput(loss, len(labels), {"accuracy": (logits.argmax(1) == labels).sum()})
+
+
+def _part(pictures: LabelledImages) -> Part:
+    def identity(row: Row) -> Identity:
+        origin = format_origin(pictures.name, row["row"])
+        try:
+            media = [as_media(row["image"], "image", str(Path.cwd()))]
+        except DataError:  # It is reported when it is loaded.
+            media = []
+        names = [Path(item.path).name for item in media if item.data is None]
+        return Identity(origin, json.dumps([row["label"], names]).encode(), media, (row["label"], row["row"]))
+
+    def stand_in(stored: JsonDict) -> Row:
+        label, row = stored["sizes"]
+        return {"image": stored["files"][0], "label": label, "row": row}
+
+    return Part(pictures.rows, identify(pictures.rows, identity), stand_in)
 
 
 def _fingerprints(classes: list[str], rows: Dataset, eval_rows: Dataset | None) -> dict[str, object]:

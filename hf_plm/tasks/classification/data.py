@@ -1,8 +1,10 @@
 """Pictures with one class each: folders named by class, MNIST's IDX files, or a `datasets` dataset."""
 
+import logging
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,15 +15,21 @@ import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset
 
 from hf_plm.config import TrainConfig, required
+from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column
-from hf_plm.data.sources import choose_split, open_dataset
+from hf_plm.data.hub_datasets import HubDataset
+from hf_plm.data.sources import choose_split, file_version, hub_name, is_saved_dataset, matching_files, require_present
+from hf_plm.data.tar_rows import tar_rows
 from hf_plm.data.text import file_errors, open_bytes
-from hf_plm.data.values import IMAGE_SUFFIXES
+from hf_plm.data.unused import describe_unused
 from hf_plm.errors import DataError, UsageError, quoted
+from hf_plm.media.files import IMAGE_SUFFIXES
+
+logger = logging.getLogger(__name__)
 
 _HELD_OUT_SPLITS = ("validation", "val", "valid", "test")
 _SPLITS = ("train", *_HELD_OUT_SPLITS)
-_COLUMNS = {"image": ("image", "img"), "label": ("label", "labels", "fine_label", "class")}
+_COLUMNS = {"image": ("image", "img", "jpg", "png"), "label": ("label", "labels", "fine_label", "class", "cls")}
 
 
 class LabelledImages(NamedTuple):
@@ -44,21 +52,21 @@ class LabelledImages(NamedTuple):
 def read_pictures(config: TrainConfig) -> tuple[LabelledImages, LabelledImages | None]:
     """The training pictures, and those held out: `eval_data`, or else the data's own validation or test split."""
     splits, name = _open_setting(required(config.data, "data"), "data")
-    training = _labelled_images(splits, config.split, config.columns, name)
+    training = _labelled_images(splits, config.split, config, name)
     if config.eval_share:
         return training, None
     if config.eval_data is not None:
         splits, name = _open_setting(config.eval_data, "eval_data")
-    names = set(splits) if isinstance(splits, dict) else set()
+    names = set(splits) if isinstance(splits, Mapping) else set()
     if config.eval_data is None:  # A dataset's only split is trained on, whatever its name.
         names = names - {config.split} if len(names) > 1 else set()
     split = config.eval_split or next((one for one in _HELD_OUT_SPLITS if one in names), None)
     if config.eval_data is None:
         if split is None:
             return training, None
-        if not isinstance(splits, dict):
+        if not isinstance(splits, Mapping):
             raise UsageError(f"eval_split is {split}, but {name} has no splits. Use eval_share or eval_data.")
-    return training, _labelled_images(splits, split, config.columns, name).relabelled(training.classes)
+    return training, _labelled_images(splits, split, config, name).relabelled(training.classes)
 
 
 def _open_setting(data: object, setting: str) -> tuple[object, str]:
@@ -74,9 +82,15 @@ def _open_splits(source: object) -> object:
     """The source's dataset or, by name, its splits."""
     if not isinstance(source, str | os.PathLike):
         return source
-    if (dataset := open_dataset(os.fspath(source))) is not None:
-        return dataset
-    path = Path(source).expanduser()
+    name, path = os.fspath(source), Path(source).expanduser()
+    require_present(name)
+    if is_saved_dataset(path):
+        return datasets.load_from_disk(path)
+    if hub_name(name):
+        return HubDataset(name)
+    if (files := matching_files(name)) and all(".tar" in file.suffixes for file in files):
+        key = cache_key(list(map(file_version, files)))
+        return Dataset.from_generator(partial(_tar_pictures, files), cache_dir=str(cache_folder()), fingerprint=key)
     if path.suffix == ".parquet" and path.is_file():
         return Dataset.from_parquet(str(path))
     if not path.is_dir():
@@ -89,14 +103,17 @@ def _open_splits(source: object) -> object:
     return _folder_dataset(path)
 
 
-def _labelled_images(splits: object, split: str | None, columns: Mapping[str, str] | None, name: str) -> LabelledImages:
+def _labelled_images(splits: object, split: str | None, config: TrainConfig, name: str) -> LabelledImages:
+    columns = config.columns or {}
+    if unknown := sorted(columns.keys() - _COLUMNS.keys()):
+        raise UsageError(f"columns maps {unknown}. For classification, its keys are image and label.")
     rows = choose_split(splits, split, name)
     if not isinstance(rows, Dataset):
         raise DataError(f"the data is a {type(rows).__name__}", "Give a folder or a Dataset.", origin=name)
     name = f"{name} ({split})" if split else name
     chosen = {}
     for ours, spellings in _COLUMNS.items():
-        wanted = (columns[ours],) if columns and ours in columns else spellings
+        wanted = (columns[ours],) if ours in columns else spellings
         chosen[ours] = next((one for one in wanted if one in rows.column_names), "")
         if not chosen[ours]:
             raise DataError(
@@ -104,6 +121,8 @@ def _labelled_images(splits: object, split: str | None, columns: Mapping[str, st
                 f"Map it, as in --columns '{{{ours}: my_column}}'.",
                 origin=name,
             )
+    if unused := [one for one in rows.column_names if one not in (*chosen.values(), *(config.ignore_columns or ()))]:
+        logger.warning("%s: %s", name, describe_unused(dict.fromkeys(unused, len(rows))))
     feature, labels = rows.features[chosen["label"]], column(rows, chosen["label"])
     if isinstance(feature, ClassLabel):
         classes, numbers = list(feature.names), labels.fill_null(-1).to_numpy()
@@ -119,6 +138,21 @@ def _labelled_images(splits: object, split: str | None, columns: Mapping[str, st
     return LabelledImages(
         images.add_column("label", numbers).add_column("row", np.arange(1, len(rows) + 1)), classes, name
     )
+
+
+def _tar_pictures(files: list[Path]) -> Iterator[dict[str, object]]:
+    """WebDataset's layout: a picture, and a `.cls` file with its class."""
+    for file in files:
+        with file_errors(str(file)), open_bytes(file) as stream:
+            for origin, _, row in tar_rows(stream, str(file)):
+                if isinstance(row, DataError):
+                    raise row.at(origin)
+                if not isinstance(row, dict) or len(row.get("images", ())) != 1 or "cls" not in row:
+                    raise DataError(
+                        "the row is not one picture and a .cls file", "Add the one it lacks.", origin=origin
+                    )
+                label = str(row["cls"]).strip()
+                yield {"image": row["images"][0]["bytes"], "label": int(label) if label.isdecimal() else label}
 
 
 def _pictures_in(folder: Path, recursive: bool = True) -> list[str]:

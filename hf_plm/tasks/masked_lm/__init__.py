@@ -1,5 +1,6 @@
 """Training a masked language model, such as ESM-2 or BERT, on proteins, DNA or text."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,15 +19,17 @@ from hf_plm.batching.sequences import SequenceCollator
 from hf_plm.config import TrainConfig, required
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.data.columns import columns_fingerprint, list_lengths
+from hf_plm.data.identities import Identity, identify
 from hf_plm.errors import UsageError
 from hf_plm.hub import model_type_of
 from hf_plm.models.weights import load_strictly, weights_fingerprint
 from hf_plm.processor.example import Row
 from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import TaskContext
+from hf_plm.tasks.ledger import Part
 from hf_plm.tasks.masked_lm.data import read_sequences, sequence_files
-from hf_plm.training.checkpoint import StateKey
 from hf_plm.training.loss import LossOutput, cross_entropy
+from hf_plm.training.state import StateKey
 from hf_plm.training.task import Task
 
 
@@ -51,9 +54,9 @@ def build(context: TaskContext, model: PreTrainedModel | None, tokenizer: PreTra
     collate = partial(_collate, collator)
     _freeze_unused(model, tokenizer)
 
-    def read(files: list[Path]) -> Dataset:
-        rejects = context.rejects_file if context.is_main_process else None
-        return read_sequences(files, tokenizer, max_length, config.on_error == "skip", rejects)
+    def read(files: list[Path], is_held_out: bool) -> Part:
+        rows = read_sequences(files, tokenizer, max_length, context, is_held_out)
+        return Part(rows, identify(rows, lambda row: Identity(row["origin"], array("i", row["input_ids"]).tobytes())))
 
     def make_sampler(rows: Dataset, num_slots: int, seed: int) -> TokenBudgetSampler:
         lengths = list_lengths(rows, "input_ids").clip(max=max_length)
@@ -68,7 +71,8 @@ def build(context: TaskContext, model: PreTrainedModel | None, tokenizer: PreTra
         train_loader = context.dry_run_loader([{"input_ids": row, "origin": "random data"} for row in ids], collate)
         eval_rows = None
     else:
-        rows, eval_rows = context.hold_out(read(files), read(eval_files) if eval_files else None)
+        training = read(files, is_held_out=False)
+        (rows,), eval_rows = context.hold_out([training], [read(eval_files, is_held_out=True)] if eval_files else [])
         train_loader = context.train_loader(rows, collate, make_sampler)
         fingerprints[StateKey.DATA] = columns_fingerprint(rows, "input_ids")
         fingerprints[StateKey.EVAL_DATA] = columns_fingerprint(eval_rows, "input_ids")

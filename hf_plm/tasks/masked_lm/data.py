@@ -11,12 +11,13 @@ from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase
 
 from hf_plm.config import Data
-from hf_plm.data.cache import cache_key
+from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import list_lengths
 from hf_plm.data.rejects import drop_failed_rows, log_summary, nothing_usable, reject_line
 from hf_plm.data.sources import file_version, matching_files, no_rows
 from hf_plm.data.text import check_decoded, file_errors, format_origin, open_text
 from hf_plm.errors import DataError, UsageError, quoted
+from hf_plm.tasks.base import TaskContext
 
 _FEATURES = Features(input_ids=List(Value("int32")), origin=Value("string"), error=Value("string"))
 _ROWS_AT_ONCE = 1000
@@ -42,31 +43,34 @@ def sequence_files(data: Data) -> list[Path]:
 
 
 def read_sequences(
-    files: list[Path], tokenizer: PreTrainedTokenizerBase, max_length: int, skip: bool, rejects: Path | None
+    files: list[Path], tokenizer: PreTrainedTokenizerBase, max_length: int, context: TaskContext, is_held_out: bool
 ) -> Dataset:
-    """Cached rows of `input_ids`, uncropped. With `rejects`, a summary is logged and skipped rows go there."""
-    name = ", ".join(map(str, files))
-    if next(_records(files), None) is None:
+    """Cached rows of `input_ids`, uncropped."""
+    name, encoding, skip = ", ".join(map(str, files)), context.config.encoding, context.config.on_error == "skip"
+    if next(_records(files, encoding), None) is None:
         raise no_rows(name)
-    key = cache_key(name, [file_version(file) for file in files], Hasher.hash(tokenizer))
-    rows = Dataset.from_generator(partial(_tokenized, files, tokenizer), _FEATURES, fingerprint=key)
+    key = cache_key(name, [file_version(file) for file in files], Hasher.hash(tokenizer), encoding)
+    tokenized = partial(_tokenized, files, encoding, tokenizer)
+    rows = Dataset.from_generator(tokenized, _FEATURES, cache_dir=str(cache_folder()), fingerprint=key)
     prepared = drop_failed_rows(rows, skip)
     if not len(prepared.examples):
         raise nothing_usable(name, prepared.errors())
     if cropped := int((list_lengths(prepared.examples, "input_ids") > max_length).sum()):
         prepared.summary.kept -= cropped
         prepared.summary.shortened["a random window each epoch"] = cropped
-    if rejects:
-        log_summary(name, prepared, rejects)
+    if context.rejects_file and context.is_main_process:
+        log_summary(name, prepared, context.rejects_file, is_held_out)
     return prepared.examples
 
 
-def _records(files: list[Path]) -> Iterator[SequenceRecord | DataError]:
-    return (record for file in files for record in sequence_records(file, str(file)))
+def _records(files: list[Path], encoding: str | None) -> Iterator[SequenceRecord | DataError]:
+    return (record for file in files for record in sequence_records(file, str(file), encoding))
 
 
-def _tokenized(files: list[Path], tokenizer: PreTrainedTokenizerBase) -> Iterator[dict[str, object]]:
-    records = _records(files)
+def _tokenized(
+    files: list[Path], encoding: str | None, tokenizer: PreTrainedTokenizerBase
+) -> Iterator[dict[str, object]]:
+    records = _records(files, encoding)
     while group := list(islice(records, _ROWS_AT_ONCE)):
         texts = [record.text if isinstance(record, SequenceRecord) else "" for record in group]
         # Typed in a sequence, the name of a special token is text; tokenizers of single letters find no such name.
@@ -90,9 +94,9 @@ def _unknown_letter(record: SequenceRecord, ids: list[int], tokenizer: PreTraine
     )
 
 
-def sequence_records(path: Path, name: str) -> Iterator[SequenceRecord | DataError]:
+def sequence_records(path: Path, name: str, encoding: str | None = None) -> Iterator[SequenceRecord | DataError]:
     """The sequences in a FASTA file, or in plain text with one on each line."""
-    with file_errors(name), open_text(path, name) as stream:
+    with file_errors(name), open_text(path, name, encoding) as stream:
         lines = ((number, text) for number, line in enumerate(stream, start=1) if (text := line.strip("\ufeff \t\r\n")))
         leading = []
         for number, text in lines:

@@ -22,12 +22,12 @@ from hf_plm.tasks.sft.adapter import continues_adapter, stored_base, tokens_to_t
 from hf_plm.tasks.sft.data import ConversationCollator, ConversationData
 from hf_plm.tasks.sft.memory import estimate as estimate
 from hf_plm.tasks.sft.memory import largest_microbatch, plan_memory
-from hf_plm.training.checkpoint import StateKey
 from hf_plm.training.estimate import Hardware, MemoryModel, ModelShape
 from hf_plm.training.lora import add_lora
 from hf_plm.training.loss import next_token_loss
 from hf_plm.training.memory import free_memory
 from hf_plm.training.model_setup import freeze_parts, needs_tiles_always, part_of
+from hf_plm.training.state import StateKey
 from hf_plm.training.task import SampleAnswer, Task
 
 _SAMPLE_ANSWER_TOKENS = 32

@@ -1,7 +1,12 @@
 """A run's conversations as batches: stored, mixed by weight, streamed, or random for a dry run."""
 
+import json
+import logging
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from datasets import Dataset, concatenate_datasets
@@ -15,18 +20,32 @@ from hf_plm.batching.stream import StreamLoader
 from hf_plm.config import required
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.data.columns import columns_fingerprint
+from hf_plm.data.identities import Identity, identify
 from hf_plm.data.infinite import InfiniteSources
+from hf_plm.data.media_values import kind_of
 from hf_plm.data.prepare import load_examples
+from hf_plm.data.release_1 import require_read_alike
 from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
-from hf_plm.data.split import held_out_rows, media_groups, split_rows
 from hf_plm.errors import UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import CONTENT_FIELDS, Example, Row
 from hf_plm.processor.visuals import Visual
 from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import TaskContext, noise_picture
+from hf_plm.tasks.ledger import Part
 from hf_plm.tasks.sft.memory import MIN_TEXT_TOKENS
-from hf_plm.training.checkpoint import StateKey
+from hf_plm.training.state import StateKey
+
+logger = logging.getLogger(__name__)
+
+_MEDIA_CAUSES = (
+    "missing image",
+    "missing video",
+    "unreadable image",
+    "unreadable video",
+    "empty video",
+    "failed download",
+)
 
 
 @dataclass
@@ -54,28 +73,27 @@ class ConversationData:
             return
 
         sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+        eval_sources = sources if config.eval_split else []
         if config.eval_data is not None:
-            held_out = self._prepare(parse_sources(config.eval_data, config.datasets_yaml), config.eval_split)
-        else:
-            held_out = self._prepare(sources, config.eval_split) if config.eval_split else []
+            eval_sources = parse_sources(config.eval_data, config.datasets_yaml)
+        held_out = self._prepare(eval_sources, config.eval_split, is_held_out=True)
         if config.streaming:
             self._open_stream(sources)
+            _, self.eval_rows = context.hold_out([], held_out)
         else:
-            datasets = self._prepare(sources, config.split)
-            if config.eval_share:
-                datasets, held_out = _hold_out_by_media(datasets, config.eval_share, config.seed)
+            datasets, self.eval_rows = context.hold_out(self._prepare(sources, config.split), held_out)
             self._store(datasets, [source.weight or 0 for source in sources])
-        if held_out:
-            self.eval_rows = context.limit_eval_rows(concatenate_datasets(held_out))
         self.fingerprints[StateKey.EVAL_DATA] = columns_fingerprint(self.eval_rows, *CONTENT_FIELDS)
 
-    def _prepare(self, sources: list[DataSource], split: str | None) -> list[Dataset]:
-        context, datasets = self._context, []
+    def _prepare(self, sources: list[DataSource], split: str | None, is_held_out: bool = False) -> list[Part]:
+        context, parts = self._context, []
         options = replace(ReadOptions.from_config(context.config), split=split)
+        quiet, stand_in = not context.is_main_process, partial(_stand_in, self._processor)
         for source in sources:
-            quiet = not context.is_main_process
-            datasets.append(load_examples([source], self._processor, options, context.rejects_file, quiet).examples)
-        return datasets
+            prepared = load_examples([source], self._processor, options, context.rejects_file, quiet, is_held_out)
+            unreadable = {error.origin for error in prepared.errors() if error.cause in _MEDIA_CAUSES}
+            parts.append(Part(prepared.examples, identify(prepared.examples, _identity), stand_in, unreadable))
+        return parts
 
     def _store(self, datasets: list[Dataset], weights: list[float]) -> None:
         """`weights` are all 0 if the sources have none."""
@@ -96,6 +114,10 @@ class ConversationData:
                 f"Raise it to {max_length}, or lower max_length."
             )
         self._stream = InfiniteSources(sources, ReadOptions.from_config(config), config.seed)
+        if self._context.began_in_release_1:
+            require_read_alike(self._stream.first_records(), config.ignore_columns or ())
+        if config.as_dict()["data"] and (config.eval_data, config.eval_split) == (config.data, config.split):
+            logger.warning("eval_data is the training data, so the held-out loss will look better than it is.")
         self.fingerprints = {
             StateKey.DATA: self._stream.fingerprint,
             StateKey.WORLD_SIZE: layout.world_size,
@@ -128,12 +150,25 @@ class ConversationData:
         return [[rows[batch].tolist() for batch in step] for step in sampler.steps(epoch)]
 
 
-def _hold_out_by_media(datasets: list[Dataset], share: float, seed: int) -> tuple[list[Dataset], list[Dataset]]:
-    """Each dataset's training and held-out rows, with all the rows of a picture on one side."""
-    chosen = held_out_rows(media_groups(datasets), share, seed)
-    masks = np.split(chosen, np.cumsum([len(dataset) for dataset in datasets[:-1]]))
-    pairs = [split_rows(dataset, mask) for dataset, mask in zip(datasets, masks, strict=True)]
-    return [training for training, _ in pairs], [held_out for _, held_out in pairs]
+def _identity(row: Row) -> Identity:
+    example = Example.from_row(row)
+    cuts = [(visual.signature, visual.grid, visual.frames, visual.media.bbox_map) for visual in example.visuals]
+    content = array("i", example.input_ids).tobytes() + array("i", example.labels).tobytes() + json.dumps(cuts).encode()
+    sizes = (example.length, example.num_tiles, example.prefix_key, example.prefix_length)
+    return Identity(example.origin, content, [visual.media for visual in example.visuals], sizes)
+
+
+def _stand_in(processor: PLMProcessor, identity: JsonDict) -> Row:
+    """It keeps a lost row's place in its batch, and is skipped there, as no picture has the size 0 × 0."""
+    length, tiles, prefix_key, prefix_length = identity["sizes"]
+    files = [path for file in identity["files"] for path in Media("video", file).paths]
+    file = next((path for path in files if not Path(path).exists()), files[0])
+    visual = Visual(Media("image" if kind_of(file) == "image" else "video", file), (0, 0))
+    ids, labels = [processor.tokenizer.image_token_id], [IGNORE_INDEX]
+    example = Example(
+        ids, labels, [visual], length, identity["origin"], processor.fingerprint, prefix_key, prefix_length
+    )
+    return {**example.to_row(), "tiles": tiles}
 
 
 def worst_case_examples(budget: BatchBudget, processor: PLMProcessor) -> list[Example]:

@@ -1,0 +1,41 @@
+"""`hf-plm cache`: what reading and preparing have kept, and a way to delete it."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from hf_plm.commands.configs import CacheConfig
+from hf_plm.data.cache import INFO_FILE, cache_folder, downloads_folder
+from hf_plm.errors import escape
+from hf_plm.storage import read_json_file
+
+
+def run(config: CacheConfig) -> int:
+    folder = cache_folder()
+    sizes = _sizes_by_source(folder)
+    if config.clear:
+        shutil.rmtree(folder)
+        print(escape(f"Deleted {_in_words(sizes.total())} in {folder}."))
+        return 0
+    print(escape(f"{folder} holds {_in_words(sizes.total())}. hf-plm cache --clear deletes it."))
+    for name, size in (+sizes).most_common():
+        print(escape(f"{_in_words(size):>12}  {name}"))
+    return 0
+
+
+def _sizes_by_source(folder: Path) -> Counter[str]:
+    names = {downloads_folder(): "downloaded pictures and videos"}
+    for info_file in sorted(folder.glob(f"*/{INFO_FILE}")):
+        info = read_json_file(info_file)
+        names[info_file.parent] = name = info.get("name", "data that an earlier release read")
+        if "media_file" in info:
+            names.setdefault(folder / info["media_file"], name)
+    sizes: Counter[str] = Counter()
+    for entry in folder.iterdir():
+        files = entry.rglob("*") if entry.is_dir() else [entry]
+        sizes[names.get(entry, "other files")] += sum(file.stat().st_size for file in files if file.is_file())
+    return sizes
+
+
+def _in_words(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,79 @@
+"""`Conversation`, which every row becomes whatever its shape."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from hf_plm.errors import DataError
+
+IGNORE_INDEX = -100
+"""The label of a position that carries no loss."""
+
+TILINGS = ("thumb+tile", "vanilla", "fit")
+OVERFLOWS = ("cut", "shrink")
+FORMAT_NAMES = ("plm_sft", "warmup", "chatml")
+
+MediaKind = Literal["image", "video"]
+
+
+class Message(NamedTuple):
+    """One turn. `<image>` and `<video>` in a user's content mark where media goes."""
+
+    role: str
+    content: str
+    loss: bool = True
+
+
+class Media(NamedTuple):
+    """A picture or video: a file at `path`, or its bytes in `data`.
+
+    A video may also be pictures: a folder, several paths that each end with a newline, or a zip archive in `data`.
+    """
+
+    kind: MediaKind
+    path: str = ""
+    data: bytes | None = None
+    start_time: float | None = None
+    end_time: float | None = None
+    bbox_map: str | None = None  # JSON, frame index → corners; text keeps it hashable and flat in Arrow
+
+    @property
+    def name(self) -> str:
+        if self.lists_frames:
+            return f"video whose first frame is {self.paths[0]!r}"
+        return f"{self.kind} {self.path!r}" if self.path else f"embedded {self.kind}"
+
+    @property
+    def lists_frames(self) -> bool:
+        return self.path.endswith("\n")
+
+    @property
+    def paths(self) -> list[str]:
+        return self.path.split("\n")[:-1] if self.lists_frames else [self.path]
+
+    def with_paths(self, paths: Iterable[str]) -> "Media":
+        ending = "\n" if self.lists_frames else ""
+        return self._replace(path="".join(path + ending for path in paths))
+
+
+class Conversation(NamedTuple):
+    """One row. The fields are also the columns of `read_conversations`."""
+
+    messages: tuple[Message, ...]
+    media: tuple[Media, ...] = ()
+    regions: str | None = None  # JSON with bbox, width and height
+    answers: tuple[str, ...] = ()  # every accepted form of the last answer, where the row gives several
+    origin: str = ""  # the file and row, for messages
+
+
+def conversations_in(batch: Mapping[str, list[Any]]) -> Iterator[Conversation]:
+    """The conversations in a batch of rows from `read_conversations`."""
+    if not all(column in batch for column in Conversation._fields):
+        raise DataError(f"these rows have the columns {list(batch)}", "Pass them through read_conversations first.")
+    for messages, media, regions, answers, origin in zip(*(batch[name] for name in Conversation._fields), strict=True):
+        yield Conversation(
+            tuple([Message(**message) for message in messages]),
+            tuple([Media(**item) for item in media]),
+            regions,
+            tuple(answers),
+            origin,
+        )

@@ -1,0 +1,111 @@
+"""`columns` and `ignore_columns`: the user's names for our keys, and the keys to pass over."""
+
+from collections.abc import Iterable, Mapping
+
+from hf_plm.conversation.fields import Fields, UnusedKey, normalize_key
+from hf_plm.data.choices import OPTION_LISTS
+from hf_plm.data.media_values import media_list
+from hf_plm.data.row_media import FILE_COLUMNS, MEDIA_COLUMNS
+from hf_plm.data.shapes import ANSWERS, OTHER_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
+from hf_plm.data.values import parse_cell_if_valid
+from hf_plm.errors import UsageError
+
+COLUMNS = TEXT_COLUMNS | {
+    *PAIR_COLUMNS,
+    *OTHER_COLUMNS,
+    *MEDIA_COLUMNS["image"],
+    *MEDIA_COLUMNS["video"],
+    *FILE_COLUMNS,
+    *("start_time", "end_time", "bbox_map", "bbox", "width", "height", "objects"),
+}
+_RIVALS = (*MEDIA_COLUMNS.values(), OPTION_LISTS, ANSWERS, TEXT_COLUMNS - {"input", "completion", *ANSWERS})
+
+
+class ColumnMapping:
+    """The user's name may be `a.b`, for a key inside an object, or `a+b`, for a list of several columns."""
+
+    def __init__(self, columns: Mapping[str, str] | None, ignore_columns: Iterable[str]) -> None:
+        self._ignored = set(map(normalize_key, ignore_columns))
+        self._has_read = False
+        names = {normalize_key(ours): normalize_key(theirs) for ours, theirs in (columns or {}).items()}
+        self._may_be_reversed = bool(names) and set(names.values()) <= COLUMNS
+        if self._may_be_reversed and names.keys() - COLUMNS:  # It can only be meant in reverse.
+            names, self._may_be_reversed = _reversed(names), False
+        if unknown := names.keys() - COLUMNS:
+            raise UsageError(f"columns maps {sorted(unknown)}. Its keys must be among: {', '.join(sorted(COLUMNS))}.")
+        self._use(names)
+
+    def _use(self, names: dict[str, str]) -> None:
+        self._names = names  # ours → the user's
+        self._never_seen = set(names.values())
+        # A mapped column wins over other spellings of the same thing, and over other shapes.
+        self._replaced = set(names).union(*(rivals for rivals in _RIVALS if not names.keys().isdisjoint(rivals)))
+
+    @property
+    def mapped_columns(self) -> set[str]:
+        """The user's names, as a header or a row's top level has them."""
+        return {name for theirs in self._names.values() for name in (theirs, *_first_steps(theirs))}
+
+    @property
+    def unseen_columns(self) -> list[str]:
+        """The mapped columns that no row so far has had; a misspelt one would go unnoticed otherwise."""
+        return sorted(self._never_seen) if self._has_read else []
+
+    def is_ignored(self, key: UnusedKey) -> bool:
+        path = key.path.lower()
+        return key.name in self._ignored or any(f"{path}.".startswith(f"{name}.") for name in self._ignored)
+
+    def apply(self, given: Mapping[str, object]) -> Fields:
+        row = Fields(given)
+        if self._names:
+            self._rename(row)
+        for name in self._ignored - self._names.keys():
+            row.remove(name)
+        self._has_read = True
+        return row
+
+    def _rename(self, row: Fields) -> None:
+        keys = set(map(normalize_key, row.given_keys))
+        if self._may_be_reversed and not self._has_read and keys.isdisjoint(self._names.values()):
+            # The first row tells: it has the mapping's keys, and lacks its values.
+            self._use(_reversed(self._names) if self._names.keys() <= keys else self._names)
+        present = {theirs for theirs in self._names.values() if theirs in keys or set(_first_steps(theirs)) <= keys}
+        if not present:
+            return
+        objects: dict[str, Fields] = {}
+        values = {}
+        for ours, theirs in self._names.items():
+            if theirs in keys or "+" not in theirs:
+                values[ours] = _take(row, theirs, objects)
+            else:
+                values[ours] = [item for one in theirs.split("+") for item in media_list(_take(row, one, objects))]
+            if theirs in keys or values[ours] is not None:
+                self._never_seen.discard(theirs)
+        for name in self.mapped_columns & (keys - objects.keys()):
+            row.remove(name)
+        for name in self._replaced:
+            row.set_aside(name)
+        for ours, value in values.items():
+            if value is not None:
+                row.put(ours, value, self._names[ours])
+
+
+def _reversed(names: dict[str, str]) -> dict[str, str]:
+    return {theirs: ours for ours, theirs in names.items()}
+
+
+def _first_steps(theirs: str) -> list[str]:
+    return [name.partition(".")[0] for name in theirs.split("+")]
+
+
+def _take(fields: Fields, path: str, objects: dict[str, Fields], walked: str = "") -> object:
+    """The value at a dotted path. `objects` holds those on the way, so that each joins the account once."""
+    name, _, rest = path.partition(".")
+    if path in fields or not rest:
+        return fields.take(path)
+    if walked + name not in objects:
+        if not isinstance(value := parse_cell_if_valid(fields.peek(name)), Mapping):
+            return None
+        fields.take(name)
+        objects[walked + name] = fields.child(value, name)
+    return _take(objects[walked + name], rest, objects, f"{walked}{name}.")

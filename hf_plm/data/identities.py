@@ -1,0 +1,94 @@
+"""What each row is, apart from where its files lie: a digest of its content, and one of each picture or video."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from datasets import Dataset
+from pyarrow import feather
+
+from hf_plm.conversation import Media
+from hf_plm.data.cache import cache_folder, cache_key
+from hf_plm.data.columns import dataset_fingerprint
+from hf_plm.media.files import content_digest, files_version
+from hf_plm.processor.example import Row
+from hf_plm.storage import atomic_file
+
+_SCHEMA = pa.schema(
+    {
+        "origin": pa.string(),
+        "content": pa.int64(),
+        "files": pa.list_(pa.string()),  # "" for embedded media
+        "digests": pa.list_(pa.int64()),
+        "sizes": pa.list_(pa.int64()),
+    }
+)
+_ROWS_AT_ONCE, _FILES_AT_ONCE = 256, 16
+
+
+class Identity(NamedTuple):
+    """Runs store what is made of it, so `content` may not change its form."""
+
+    origin: str
+    content: bytes  # all that the row teaches but its media's pixels, with no folder's name in it
+    media: Sequence[Media] = ()
+    sizes: Sequence[int] = ()  # whatever decides the row's place in a batch
+
+
+def identify(rows: Dataset, identity_of: Callable[[Row], Identity]) -> pa.Table:
+    """A table with a row for each. It is cached until one of the files changes."""
+    key = cache_key(dataset_fingerprint(rows), len(rows))
+    table = _cached(key, lambda: _identify_rows(rows, identity_of))
+    files = pc.list_flatten(table["files"]).combine_chunks()
+    distinct = files.filter(pc.not_equal(files, "")).unique()
+    if not len(distinct):
+        return table
+    media = [Media("video", path) for path in distinct.to_pylist()]  # As a video, a folder or a list is its frames.
+    key = cache_key(key, files_version(path for item in media for path in item.paths))
+    of_files = _cached(key, lambda: _digest_files(media))["digest"].take(pc.index_in(files, distinct))
+    lists = table["digests"].combine_chunks()
+    digests = pa.ListArray.from_arrays(lists.offsets, pc.coalesce(of_files.combine_chunks(), lists.flatten()))
+    return table.set_column(_SCHEMA.get_field_index("digests"), "digests", digests)
+
+
+def _identify_rows(rows: Dataset, identity_of: Callable[[Row], Identity]) -> pa.Table:
+    batches = []
+    for table in rows.with_format("arrow").iter(_ROWS_AT_ONCE):
+        records = [
+            {
+                "origin": origin,
+                "content": xxhash.xxh3_64_intdigest(content) >> 1,
+                "files": [item.path if item.data is None else "" for item in media],
+                "digests": [0 if item.data is None else content_digest(item) for item in media],
+                "sizes": sizes,
+            }
+            for origin, content, media, sizes in map(identity_of, table.to_pylist())
+        ]
+        batches.append(pa.RecordBatch.from_pylist(records, _SCHEMA))
+    return pa.Table.from_batches(batches, _SCHEMA)
+
+
+def _digest_files(media: Iterable[Media]) -> pa.Table:
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:  # On a network disk, most of the time is waiting.
+        digests: list[int] = []
+        waiting = iter(media)
+        while group := list(islice(waiting, 64 * _FILES_AT_ONCE)):
+            digests += pool.map(content_digest, group)
+    return pa.table({"digest": pa.array(digests, pa.int64())})
+
+
+def _cached(key: str, make: Callable[[], pa.Table]) -> pa.Table:
+    path = cache_folder() / f"identities-{key}.arrow"
+    if not path.exists():
+        write_table(make(), path)
+    return feather.read_table(path)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    with atomic_file(path) as partial:
+        feather.write_feather(table, partial, compression="zstd")

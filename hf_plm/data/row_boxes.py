@@ -1,0 +1,94 @@
+"""A row's boxes: Meta's `bbox` with `<|bbox0|>`, and ms-swift's `objects` with `<bbox>` and `<ref-object>`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from hf_plm.conversation import Message
+from hf_plm.conversation.fields import Fields, as_number, as_text
+from hf_plm.data.values import as_box, as_list, mapping_hint, parse_cell_if_valid
+from hf_plm.errors import DataError, bad_value
+from hf_plm.media.regions import BOX_TAG
+from hf_plm.storage import JsonDict
+
+_REFERENCE, _BOX = "<ref-object>", "<bbox>"
+_UNITS = {"real": None, "norm1": 1, "norm1000": 1000}  # the picture's side, for each `bbox_type`
+_SHARE_SCALE = 10**6  # Shares become whole numbers, so that a corner plus a width is exactly the other corner.
+
+
+def read_boxes(row: Fields, messages: tuple[Message, ...]) -> tuple[tuple[Message, ...], str | None]:
+    """The messages with only Meta's tags, and the `regions` that those refer to."""
+    text = "\n".join([message.content for message in messages])
+    if _REFERENCE in text or (_BOX in text and "</bbox>" not in text):
+        objects = parse_cell_if_valid(row.peek("objects"))
+        if isinstance(objects, Mapping):
+            row.take("objects")
+            return _fill_objects(row, row.child(objects, "objects"), messages)
+        if any(_is_unfilled(message) for message in messages):
+            raise DataError(
+                f"the text holds {_REFERENCE if _REFERENCE in text else _BOX}, but the row has no objects to fill it",
+                f'Add "objects": {{"ref": [...], "bbox": [[x1, y1, x2, y2]]}}. {mapping_hint("objects")}',
+                cause="missing box",
+            )
+    if "bbox" not in row or not BOX_TAG.search(text):  # Without a tag, bbox is a key like any other.
+        return messages, None
+    return messages, as_regions(row)
+
+
+def as_regions(fields: Fields) -> str:
+    return json.dumps({"bbox": _boxes_in(fields), **_size_in(fields)})
+
+
+def _is_unfilled(message: Message) -> bool:
+    """A question may speak of a `<bbox>` tag, and an answer may put one before its numbers."""
+    is_bare = message.role == "assistant" and re.search(r"<bbox>(?!\s*[\[(\d])", message.content)
+    return _REFERENCE in message.content or bool(is_bare)
+
+
+def _boxes_in(fields: Fields) -> list[list[float]]:
+    boxes = as_list(fields.take("bbox") or [], "bbox")
+    if boxes and not any(isinstance(item, list | tuple) for item in boxes):
+        boxes = [boxes]  # one flat box
+    return [as_box(box, "a box in bbox") for box in boxes]
+
+
+def _size_in(fields: Fields) -> JsonDict:
+    size = {name: as_number(fields.take(name), name) for name in ("width", "height") if name in fields}
+    for name, pixels in size.items():
+        if pixels <= 0:
+            raise bad_value(name, fields.peek(name), "a number of pixels above 0")
+    return size
+
+
+def _fill_objects(
+    row: Fields, objects: Fields, messages: tuple[Message, ...]
+) -> tuple[tuple[Message, ...], str | None]:
+    corners, unit = _boxes_in(objects), objects.take("bbox_type") or "real"
+    if not isinstance(unit, str) or unit not in _UNITS:
+        raise bad_value("objects.bbox_type", unit, f"one of {', '.join(_UNITS)}")
+    if side := _UNITS[unit]:
+        corners = [[round(min(max(value / side, -1), 2) * _SHARE_SCALE) for value in box] for box in corners]
+    elif any(as_number(index, "image_id") for index in as_list(objects.take("image_id") or [], "image_id")):
+        raise DataError(
+            "objects.image_id puts a box on a later picture, but pixels are measured in the first",
+            'Give the corners as shares of their picture, with "bbox_type": "norm1".',
+            cause="bad value",
+        )
+    references = [as_text(one, "an item of objects.ref") for one in as_list(objects.take("ref") or [], "objects.ref")]
+    messages = _fill(messages, _BOX, [f"<|bbox{index}|>" for index in range(len(corners))], "bbox")
+    messages = _fill(messages, _REFERENCE, references, "ref")
+    if not corners:
+        return messages, None
+    boxes = [[left, top, right - left, bottom - top] for left, top, right, bottom in corners]
+    size = {"width": _SHARE_SCALE, "height": _SHARE_SCALE} if side else _size_in(row)
+    return messages, json.dumps({"bbox": boxes, **size})
+
+
+def _fill(messages: Sequence[Message], placeholder: str, values: list[str], key: str) -> tuple[Message, ...]:
+    count, waiting = sum(message.content.count(placeholder) for message in messages), iter(values)
+    if count != len(values):
+        problem = f"the text holds {placeholder} {count} time(s), but objects.{key} has {len(values)} item(s)"
+        raise DataError(problem, "Give one item for each.", cause="missing box")
+    return tuple(
+        message._replace(content=re.sub(placeholder, lambda _: next(waiting), message.content)) for message in messages
+    )

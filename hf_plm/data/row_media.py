@@ -1,0 +1,182 @@
+"""A row's pictures and videos, from its columns, messages and tags, each matched with its place in the text."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from hf_plm.conversation import Media, MediaKind, Message
+from hf_plm.conversation.fields import Fields
+from hf_plm.conversation.messages import MediaPart, ParsedMessage, media_part, with_clip
+from hf_plm.data.media_values import as_media, is_frame, kind_of, media_list, suffix_of
+from hf_plm.data.values import as_bbox_map
+from hf_plm.errors import DataError
+from hf_plm.media.files import VIDEO_SUFFIXES
+
+MEDIA_COLUMNS: dict[MediaKind, tuple[str, ...]] = {
+    "image": ("images", "image", "image_path", "image_file_name", "image_file_names"),
+    "video": ("videos", "video", "video_path", "video_file_name", "video_file_names"),
+}
+FILE_COLUMNS = ("file_name", "file_names")  # An image folder's metadata names pictures and videos alike.
+
+_NUMBERED_COLUMN = re.compile(r"image_?(\d{1,3})")
+_NUMBERED_TAG = re.compile(r"<image[ _]?(\d{1,3})>")  # as in MMMU
+_TAG_WITH_SOURCE = re.compile(r"<(img|video)>([^<>\n]+)</\1>")  # as in Qwen-VL
+
+
+def with_own_media(message: ParsedMessage, fields: Fields) -> ParsedMessage:
+    """Add the media that a message lists beside its content, as Ollama's do."""
+    own = []
+    for kind in MEDIA_COLUMNS:
+        if parts := _parts_in(fields, (f"{kind}s", kind), kind):
+            has_tags = any(isinstance(part, str) and f"<{kind}>" in part for part in message.parts)
+            own += [with_clip(part, fields)._replace(has_tag=has_tags) for part in parts]
+    return message._replace(parts=[*own, *message.parts]) if own else message
+
+
+def match_media(
+    row: Fields, parsed: list[ParsedMessage], media_root: str
+) -> tuple[tuple[Message, ...], tuple[Media, ...]]:
+    """The messages as text with tags; and the pictures, then the videos, each in the order of its tag."""
+    parsed = [_split_at_sources(message) if message.role == "user" else message for message in parsed]
+    parts = []
+    for message in parsed:
+        for part in message.parts:
+            if isinstance(part, MediaPart):
+                if message.role != "user":
+                    problem = f"a message of the {message.role} holds media"
+                    raise DataError(problem, "Move it to a user turn.", cause="misplaced media")
+                parts.append(part)
+    media = []
+    for kind, column in _media_in_columns(row).items():
+        for part in _fill_parts(row, [part for part in parts if part.kind == kind], column):
+            item = as_media(part.source, kind, media_root)
+            if kind == "video":
+                clip, boxes = with_clip(part, row), as_bbox_map(row.take("bbox_map") or {})
+                item = item._replace(start_time=clip.start_time, end_time=clip.end_time, bbox_map=boxes)
+            media.append(item)
+    messages = [_with_media_tags(message, single_media=len(media) == 1) for message in parsed]
+    if any(role == "user" and "<image" in text and _NUMBERED_TAG.search(text) for role, text, _ in messages):
+        messages, media = _follow_numbered_tags(messages, media)
+    return tuple(messages), tuple(media)
+
+
+def _parts_in(fields: Fields, names: tuple[str, ...], kind: MediaKind) -> list[MediaPart]:
+    """The media under the first of these keys that holds any."""
+    for name in names:
+        if name in fields and (items := media_list(fields.take(name))):
+            if kind == "video" and all(map(is_frame, items)) and items != [fields.peek(name)]:
+                return [MediaPart(kind, items)]
+            return [_as_part(fields, name, item, kind) for item in items]
+    return []
+
+
+def _as_part(fields: Fields, name: str, item: object, kind: MediaKind) -> MediaPart:
+    if not isinstance(item, Mapping):
+        return MediaPart(kind, item)
+    part = media_part(fields.child(item, name), kind)
+    return part._replace(source=item) if part.source is None else part
+
+
+@lru_cache(maxsize=4096)
+def _column_number(name: str) -> int | None:
+    match = _NUMBERED_COLUMN.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def _media_in_columns(row: Fields) -> dict[MediaKind, list[MediaPart]]:
+    found = {kind: _parts_in(row, names, kind) for kind, names in MEDIA_COLUMNS.items()}
+    numbered = [(number, name) for name in row if (number := _column_number(name)) is not None]
+    for _, name in sorted(numbered):
+        if kind_of(row.peek(name)):
+            (part,) = _parts_in(row, (name,), "image")
+            if part not in found["image"][:1] or "image" not in row:  # `image` may repeat `image_1`.
+                found["image"].append(part)
+    if not any(found.values()):
+        for part in _parts_in(row, FILE_COLUMNS, "image"):
+            kind: MediaKind = "video" if suffix_of(str(part.source)[-256:]) in VIDEO_SUFFIXES else "image"
+            found[kind].append(part._replace(kind=kind))
+    return found
+
+
+def _split_at_sources(message: ParsedMessage) -> ParsedMessage:
+    """Make a part of each `<img>a.png</img>`."""
+    parts: list[str | MediaPart] = []
+    for part in message.parts:
+        if not isinstance(part, str) or "</" not in part:
+            parts.append(part)
+            continue
+        start = 0
+        for tag in _TAG_WITH_SOURCE.finditer(part):
+            if kind_of(tag[2]) or tag[2].startswith(("http://", "https://")):
+                parts += [part[start : tag.start()], MediaPart("image" if tag[1] == "img" else "video", tag[2])]
+                start = tag.end()
+        parts.append(part[start:])
+    return message._replace(parts=parts)
+
+
+def _fill_parts(row: Fields, parts: list[MediaPart], column: list[MediaPart]) -> list[MediaPart]:
+    """The parts of one kind, each with a source: its own, or else an item of the row's column."""
+    if not parts:
+        return column
+    kind, blanks = parts[0].kind, [part for part in parts if part.source is None]
+    if len(blanks) == len(column):
+        indices = [str(part.column_index) for part in blanks]
+        if set(indices) == {str(index) for index in range(len(column))}:
+            column = [column[int(index)] for index in indices]
+        waiting = iter(column)
+        return [_filled(part, next(waiting)) if part.source is None else part for part in parts]
+    if not blanks and len(column) == len(parts):  # The column should repeat what the parts carry.
+        others = [item.source for item, part in zip(column, parts, strict=True) if item.source != part.source]
+        if others and (name := row.find(*MEDIA_COLUMNS[kind], *FILE_COLUMNS)):
+            row.put(name, others, row.spelling(name))  # unused after all
+        return parts
+    raise DataError(
+        f"the messages have {len(parts)} {kind} part(s), {len(blanks)} without a source, and the row's "
+        f"{kind} column holds {len(column)}",
+        f"Give one {kind} for each part.",
+        cause="tags do not match media",
+    )
+
+
+def _filled(part: MediaPart, item: MediaPart) -> MediaPart:
+    return item if part.start_time is None and part.end_time is None else part._replace(source=item.source)
+
+
+def _with_media_tags(message: ParsedMessage, single_media: bool) -> Message:
+    """The parts as one text. A row's only picture or video opens its turn; several stay where their parts are."""
+    text = ""
+    for part in message.parts:
+        if isinstance(part, str):
+            text += part
+        elif part.has_tag:
+            continue
+        elif single_media:
+            text = f"<{part.kind}>\n{text}"  # This newline is removed with the tag, so the text keeps its own.
+        else:
+            text += f"<{part.kind}>"
+    return Message(message.role, text, message.loss or message.role != "assistant")
+
+
+def _follow_numbered_tags(messages: list[Message], media: list[Media]) -> tuple[list[Message], list[Media]]:
+    """Put picture N wherever `<image N>` stands. Pictures that no tag names come first."""
+    questions = "\n".join(text for role, text, _ in messages if role == "user")
+    if "<image>" in questions:  # The places are marked already, and the numbers only refer to them.
+        return messages, media
+    pictures = [item for item in media if item.kind == "image"]
+    numbers = [int(number) for number in _NUMBERED_TAG.findall(questions)]
+    first = 0 if 0 in numbers else 1
+    if max(numbers) - first >= len(pictures):
+        raise DataError(
+            f"the text names <image {max(numbers)}>, but the row has {len(pictures)} image(s)",
+            "Add the picture, or correct the tag. If it is under another key, map that with --columns.",
+            cause="tags do not match media",
+        )
+    unnamed = [picture for number, picture in enumerate(pictures, first) if number not in numbers]
+    lead, tagged = "<image>" * len(unnamed), []
+    for message in messages:
+        if message.role == "user":
+            message, lead = message._replace(content=lead + _NUMBERED_TAG.sub("<image>", message.content)), ""
+        tagged.append(message)
+    if len(media) == 1:  # A lone picture is shown once, in all its tiles.
+        return tagged, media
+    return tagged, [*unnamed, *(pictures[number - first] for number in numbers), *media[len(pictures) :]]

@@ -1,0 +1,86 @@
+"""Finding where a run goes on from: its finished model, or else its last whole checkpoint."""
+
+import json
+import logging
+import shutil
+import zipfile
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from hf_plm.errors import UsageError
+from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, list_checkpoints
+from hf_plm.storage import file_checksum
+from hf_plm.training.state import TrainingState
+
+logger = logging.getLogger(__name__)
+
+
+def resume_point(output_dir: Path) -> Path | None:
+    """`output_dir` itself if the run has finished, and None if it has no checkpoint.
+
+    Damaged checkpoints that come after the chosen one are renamed, so that the run can write those steps again.
+    """
+    if (output_dir / STATE_FILE).exists():
+        if not (damage := _damage_in_record(output_dir)):
+            return output_dir
+        logger.warning("In %s, %s, so the run is taken as not finished.", output_dir, damage)
+    damaged: dict[Path, str] = {}
+    for folder in reversed(list_checkpoints(output_dir, with_record=False).values()):
+        if damage := _damage_in_record(folder) or _damage_in_files(folder):
+            damaged[folder] = damage
+            continue
+        for later, damage in damaged.items():
+            aside = later.with_name(f"damaged-{later.name}")
+            logger.warning(
+                "%s is damaged: %s. It is kept as %s, and the run goes back to %s.",
+                later,
+                damage,
+                aside.name,
+                folder.name,
+            )
+            shutil.rmtree(aside, ignore_errors=True)
+            later.rename(aside)
+        return folder
+    if damaged:
+        problems = "; ".join(f"in {folder.name}, {damage}" for folder, damage in damaged.items())
+        raise UsageError(
+            f"Every checkpoint in {output_dir} is damaged: {problems}. Restore one, or start again with --overwrite."
+        )
+    return None
+
+
+def _damage_in_record(folder: Path) -> str | None:
+    try:
+        json.loads((folder / STATE_FILE).read_bytes())
+    except FileNotFoundError:
+        return f"{STATE_FILE} is missing"
+    except ValueError:
+        return f"{STATE_FILE} is cut short or is not JSON"
+    return None
+
+
+def _damage_in_files(folder: Path) -> str | None:
+    checksums = TrainingState.read(folder).checksums
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if file_checksum(folder / name) != checksum:
+            return f"{name} does not match its checksum"
+    return None if checksums else _damage_without_checksums(folder)
+
+
+def _damage_without_checksums(folder: Path) -> str | None:
+    """Release 1 stored none; but safetensors' header has the file's length, and torch's archive has its own."""
+    weights = sorted(folder.glob("*.safetensors"))
+    for path in [*weights, folder / OPTIMIZER_FILE]:
+        try:
+            if path in weights:
+                safe_open(path, "pt")
+                continue
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    return f"{path.name} does not match its checksum"
+        except (OSError, SafetensorError, zipfile.BadZipFile) as error:
+            return f"{path.name} cannot be read ({error})"
+    return None if weights else "the weights are missing"

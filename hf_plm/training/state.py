@@ -1,0 +1,86 @@
+"""`training_state.json`: the record of a run, in each checkpoint and beside the finished model."""
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from hf_plm.batching.loader import LoaderState
+from hf_plm.config import TrainConfig
+from hf_plm.errors import UsageError, describe_changes
+from hf_plm.models import sharded
+from hf_plm.run_folder import STATE_FILE
+from hf_plm.storage import JsonDict, read_record, write_record
+
+FORMAT_VERSION = 1  # Only sharded checkpoints have a later one.
+_STORED_NAMES = {  # of the fields of `TrainingState`, in `training_state.json`
+    "settings": "settings",
+    "fingerprints": "inputs",
+    "step": "step",
+    "best_step": "best_step",
+    "best_loss": "best_loss",
+    "loader_states": "positions",
+    "began_in_release": "began_in_release",
+    "checksums": "checksums",
+}
+_IN_RELEASE_1: JsonDict = {"began_in_release": 1, "checksums": {}}  # which did not store these
+MISREAD = (
+    "If the data has not changed, release 1 misread its rows, and the run cannot go on with those. Its weights still "
+    "open: give the checkpoint as the model of a new run."
+)
+
+
+class StateKey(StrEnum):
+    """Keys in `training_state.json`. They also read as phrases in messages, but they are stored: never reword one."""
+
+    MODEL = "the model"
+    DATA = "the data"
+    EVAL_DATA = "the held-out data"
+    MIXTURE = "the mixture"
+    CLASSES = "the classes"
+    FIRST_PICTURES = "the first pictures"
+    PROCESSOR_PREFIX = "the processor's "
+    WORLD_SIZE = "the number of ranks"
+    NUM_WORKERS = "num_workers"
+    MICROBATCHES_PER_STEP = "ranks × gradient_accumulation"
+
+
+@dataclass
+class TrainingState:
+    """With the weights and the optimizer, all that a run needs to go on: randomness follows from seed and step."""
+
+    settings: JsonDict  # those that decide the result
+    fingerprints: JsonDict  # of the data, the processor and the starting weights, by `StateKey`
+    step: int = 0  # steps done
+    best_step: int | None = None
+    best_loss: float | None = None
+    loader_states: list[LoaderState] = field(default_factory=list)  # one for each rank
+    began_in_release: int = 2  # It decides how rows are held out.
+    checksums: dict[str, str] = field(default_factory=dict)  # of a checkpoint's other files, by name
+
+    def write(self, folder: Path, version: int = FORMAT_VERSION) -> None:
+        values = {stored: getattr(self, name) for name, stored in _STORED_NAMES.items()}
+        write_record(folder / STATE_FILE, version, values)
+
+    @staticmethod
+    def read(folder: Path) -> "TrainingState":
+        values = _IN_RELEASE_1 | read_record(folder / STATE_FILE, sharded.FORMAT_VERSION)
+        return TrainingState(**{name: values[stored] for name, stored in _STORED_NAMES.items()})
+
+    def require_same_settings(self, settings: JsonDict, folder: Path) -> None:
+        # A setting that is newer than the checkpoint was at its default.
+        _require_same(TrainConfig().fixed_settings() | self.settings, settings, folder)
+
+    def require_same_fingerprints(self, fingerprints: JsonDict, folder: Path) -> None:
+        rows = (StateKey.DATA, StateKey.EVAL_DATA)
+        _require_same({key: one for key, one in self.fingerprints.items() if key not in rows}, fingerprints, folder)
+        of_rows = {key: one for key, one in self.fingerprints.items() if key in rows}
+        _require_same(of_rows, fingerprints, folder, MISREAD if self.began_in_release == 1 else "")
+
+
+def _require_same(before: JsonDict, now: JsonDict, folder: Path, note: str = "") -> None:
+    as_stored = json.loads(json.dumps(now))  # Tuples become lists.
+    if changed := describe_changes(before, as_stored):
+        raise UsageError(
+            f"{folder} cannot be resumed, because {changed}. Put that back, or start a new run. {note}".strip()
+        )

@@ -1,0 +1,76 @@
+"""As much of the Hub's HTTP interface as `datasets` needs, for repositories that are folders on disk."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+COMMIT = "0123456789abcdef" * 2 + "01234567"
+
+
+class MockHub(ThreadingHTTPServer):
+    """`owner/name` is the folder of that name under `root`. `downloads` lists the files whose content was asked for."""
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.downloads = root, []
+        self.address = f"http://127.0.0.1:{self.server_port}"
+
+
+def _entry(repository, path):
+    name = path.relative_to(repository).as_posix()
+    if path.is_dir():
+        return {"type": "directory", "path": name, "oid": COMMIT}
+    return {
+        "type": "file",
+        "path": name,
+        "size": path.stat().st_size,
+        "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
+    }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", unquote(url.path))
+        if not match or not (repository := self.server.root / match[2]).is_dir():
+            return self._answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        action, path = match[3], repository / (match[4] or "")
+        if not path.exists() or (action == "resolve" and path.is_dir()):
+            return self._answer(404, headers={"X-Error-Code": "EntryNotFound"})
+        if action == "resolve":
+            return self._send_file(path, f"{match[2]}/{match[4]}")
+        if action == "tree":
+            is_recursive = parse_qs(url.query).get("recursive", [""])[0].lower() in ("true", "1")
+            value = [_entry(repository, one) for one in sorted(path.rglob("*") if is_recursive else path.iterdir())]
+        elif action == "paths-info":
+            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            names = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
+            value = [_entry(repository, repository / name) for name in names if (repository / name).exists()]
+        else:
+            files = [{"rfilename": _entry(repository, one)["path"]} for one in repository.rglob("*") if one.is_file()]
+            value = {"id": match[2], "sha": COMMIT, "siblings": files}
+        return self._answer(200, json.dumps(value).encode())
+
+    do_HEAD = do_POST = do_GET
+
+    def _send_file(self, path, name):
+        content = path.read_bytes()
+        headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        if self.command == "GET":
+            self.server.downloads.append(name)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self._answer(206, content[int(span[1]) : int(span[2] or len(content)) + 1], headers)
+        return self._answer(200, content, headers)
+
+    def _answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"X-Repo-Commit": COMMIT, "Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
