@@ -49,7 +49,6 @@ class _ProductsInFloat32(TorchDispatchMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
-        self._scratch = torch.empty(0)  # New chunks, freed between activations that stay, would fragment the heap.
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
@@ -77,12 +76,5 @@ class _ProductsInFloat32(TorchDispatchMode):
         result, wide = left.new_empty(len(left), right.shape[1]), left.float()
         columns = max(_VALUES_PER_CHUNK // max(*left.shape, 1), 1)
         for start in range(0, right.shape[1], columns):
-            result[:, start : start + columns] = wide @ self._in_scratch(right[:, start : start + columns])
+            result[:, start : start + columns] = wide @ right[:, start : start + columns].float()
         return result
-
-    def _in_scratch(self, matrix: torch.Tensor) -> torch.Tensor:
-        if matrix.stride(0) < matrix.stride(1):  # Copying is quickest in the order in which the values lie.
-            return self._in_scratch(matrix.T).T
-        if len(self._scratch) < matrix.numel():
-            self._scratch = torch.empty(matrix.numel())
-        return self._scratch[: matrix.numel()].view(matrix.shape).copy_(matrix)
