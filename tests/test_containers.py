@@ -391,6 +391,9 @@ def test_rows_inside_an_object(tmp_path, caplog, monkeypatch, indent):
     assert read({"version": 1, "data": ROWS * 9}) == PAIRS * 9
     assert "'version' (45 rows)" in caplog.text
     assert read(dict(enumerate(ROWS))) == PAIRS
+    for value in (ROWS[0], ROWS[:2]):
+        rows = read_conversations(written(tmp_path, json.dumps({"a.jpg": value, "b.mp4": value}, indent=indent)))
+        assert {row["media"][0]["path"][-5:] for row in rows} == {"a.jpg", "b.mp4"}
     assert read({"system": "s", "data": ROWS[:1]}) == [("s", *PAIRS[0])]
     assert read({"test": ROWS[:1], "train": ROWS}) == PAIRS
     assert "the lists under ['test'] are not read" in caplog.text

@@ -57,6 +57,7 @@ def unfinished(whole, tmp_path):
         ("optimizer.pt", os.remove),
         ("training_state.json", cut_in_half),
         ("training_state.json", os.remove),
+        ("training_state.json", lambda path: path.write_text(path.read_text().replace('"step": 6', '"step": 4'))),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(config, whole, unfinished, caplog, name, damage):
@@ -121,7 +122,7 @@ def album(request, tmp_path, parts):
     options = {"micro_batch_size": 2, "epochs": 2, "save_every": 3, "eval_share": 0.25, "keep_checkpoints": 9}
     if request.param == "classification":
         return options | {"task": "classification", "model": parts / "vit", "data": tmp_path / "pictures"}
-    rows = [{"image": f"pictures/{number % 2}/{number}.png", "text": "t" * (1 + number)} for number in range(8)]
+    rows = [{"image": f"pictures/{number % 2}/{number}.png", "text": "t"} for number in range(8)]
     return options | {"data": write_jsonl(tmp_path / "rows.jsonl", rows), "sample_answers": 0}
 
 
@@ -162,7 +163,7 @@ def test_a_picture_that_stopped_the_run_may_be_replaced(config, album, tmp_path)
 
 
 def test_a_picture_that_has_come_since_stays_left_out(config, tmp_path, caplog):
-    rows = [{"image": f"{number}.png", "text": "t" * (1 + number)} for number in range(4)]
+    rows = [{"image": f"{number}.png", "text": "t"} for number in range(4)]
     options = {"data": write_jsonl(tmp_path / "rows.jsonl", rows), "on_error": "skip", "micro_batch_size": 1, **STEPS}
     for number in (0, 2, 3):
         write_picture(tmp_path / f"{number}.png", number)

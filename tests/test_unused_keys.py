@@ -86,6 +86,12 @@ def chat(*texts, system=None):
                 {"A": "green", "B": "red", "C": None, "answer": "B"},
                 {"option_a": "green", "option_b": "red", "answer": 1},
                 {"option1": "green", "option2": "red", "answer": 2},
+                {"choices": "['green'\n 'red']", "answer": 1.0},
+                {"choices": ["green", "red", None], "answer": 1},
+                {"options": {"option_0": "green", "option_1": "red"}, "answer": 1},
+                {"options": [{"key": "F", "value": "green"}, {"key": "G", "value": "red"}], "answer": "G"},
+                {"A": "green", "B": "red", "C": "nan", "hint": "nan", "answer": "B"},
+                {"answerA": "green", "answerB": "red", "answer": "B"},
             )
         ),
         ({**COLOUR, "options": ["green", "red"]}, COLOUR),
@@ -173,6 +179,15 @@ def chat(*texts, system=None):
             for times in ({"video_start": 2, "video_end": 3}, {"start_time": 2, "end_time": 3})
         ),
         # Bookkeeping
+        ({**QA, "options": "[]", "context": 4096, "system_prompt": 3, "A": "model-x", "B": "model-y"}, QA),
+        ({"prompt": "What?", "completion": "A mug.", "candidates": ["A mug.", "A cat."]}, QA),
+        ({**QA, "source_file": "scan.png", "author": {"icon": "http://127.0.0.1/a.png"}, "image_url": "N/A"}, QA),
+        ({"messages": [{**USER, "masked": True}, {**ANSWER, "masked": False}]}, QA),
+        ({**QA, "video": "a.mp4", "thumbnail": "coffee.jpg"}, {**QA, "video": "a.mp4"}),
+        (
+            {"image": "coffee.jpg", "text": "Tea?", "caption": "Tea?", "title": "Milk?", "context": "indoor"},
+            {"image": "coffee.jpg", "text": "Tea?"},
+        ),
         (
             {**PICTURED, "id": "chelsea.jpg", "url": "http://127.0.0.1/a.jpg", "image_id": 7, "weight": 0, "loss": 0.0},
             PICTURED,
@@ -192,6 +207,18 @@ def test_a_row_teaches_what_its_clean_row_does(taught, row, clean):
     ("row", "message", "settling", "clean"),
     [
         ({**QA, "img": {"bytes": None, "path": "coffee.jpg"}}, "'img' holds", {"image": "img"}, PICTURED),
+        (
+            {"messages": [{**USER, "shot": "coffee.jpg"}, ANSWER]},
+            "'messages.shot'",
+            {"image": "messages.shot"},
+            PICTURED,
+        ),
+        (
+            {"image": "coffee.jpg", "caption": "What?", "gt": "A mug."},
+            "{question: caption, answer: gt}",
+            {"question": "caption", "answer": "gt"},
+            PICTURED,
+        ),
         ({**QA, "shots": ["coffee.jpg"]}, "'shots' holds", {"image": "shots"}, PICTURED),
         ({**QA, "meta": {"clip": "a.mp4"}}, "'meta.clip' holds", {"video": "meta.clip"}, {**QA, "video": "a.mp4"}),
         (
@@ -229,6 +256,7 @@ def test_the_error_gives_a_mapping_that_settles_it(taught, row, message, settlin
         ({**chat("What?", "A mug."), "options": ["A cat.", "A mug."]}, "options"),
         ({**chat("What?", "A mug."), "context": "A desk."}, "context"),
         ({**QA, "options": "a cat or a mug"}, "options"),
+        ({**QA, "options": [["A", "a cat"], ["B", "a mug"]]}, "options"),
         ({**QA, "loss": False}, "loss"),
         ({"messages": [USER, {**ANSWER, "masked": True}]}, "messages.masked"),
         (
@@ -370,6 +398,24 @@ def test_evaluate_and_train_never_take_a_row_blind(plm_folder, config, tmp_path,
         evaluate(EvaluateConfig(model=plm_folder, data=data, predictions=tmp_path / "answers.jsonl"))
     with pytest.raises(DataError, match="'imgs' holds"):
         train(config(data=data))
+    write_jsonl(data, [{**QA, "imageId": 7}])
+    with pytest.raises(DataError, match="'imageId' holds 7"):
+        evaluate(EvaluateConfig(model=plm_folder, data=data, predictions=tmp_path / "answers.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"question": "q", "options": ["1", "2", "3", "4"], "answer": 3}, "taken as the index"),
+        ({"question": "q", "options": ["3", "2", "1", "0"], "answer": "1"}, "taught as it stands"),
+        ({"prompt": "q", "completion": "a", "label": 0}, "label is 0"),
+        ({**QA, "video": "a.mp4", "start": 1, "end": 2}, "the whole video is used, though the row has 'start'"),
+        ({**QA, "video_id": "x1"}, "'video_id' seems to name some"),
+    ],
+)
+def test_a_reading_that_is_in_doubt_draws_a_warning(taught, caplog, row, warning):
+    taught(row)
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(

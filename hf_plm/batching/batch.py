@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from hf_plm.data.unused import Findings
+from hf_plm.data.findings import Findings
 from hf_plm.errors import DataError, UsageError
 
 

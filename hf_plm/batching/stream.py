@@ -13,10 +13,10 @@ from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.loader import LoaderState, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.data.files import Shard
+from hf_plm.data.findings import Findings
 from hf_plm.data.infinite import Cursor, InfiniteSources
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.data.text import Record
-from hf_plm.data.unused import Findings
 from hf_plm.errors import DataError, UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example

@@ -11,9 +11,9 @@ from hf_plm.commands.configs import GenerateConfig
 from hf_plm.config import required
 from hf_plm.conversation import Conversation
 from hf_plm.data.files import list_shards
+from hf_plm.data.findings import Findings, describe_unused
 from hf_plm.data.parse import RowParser
 from hf_plm.data.sources import DataSource, ReadOptions
-from hf_plm.data.unused import Findings, describe_unused
 from hf_plm.decoding import masked_decode
 from hf_plm.errors import DataError, UsageError, escape, require_at_least
 from hf_plm.generation.answers import encode_prompts, generate_answers

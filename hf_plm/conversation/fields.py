@@ -21,6 +21,7 @@ class UnusedKey(NamedTuple):
     path: str  # as the user wrote it, such as `messages.reasoning_content`
     value: object
     is_replaced: bool = False  # by a column that the user mapped
+    is_in_prompt: bool = False  # in a message that never has loss
 
     @property
     def name(self) -> str:
@@ -34,10 +35,22 @@ class UnusedKey(NamedTuple):
 class Fields:
     """One object of a row. Keys match whatever their case, and a null is absent, as Arrow fills gaps with nulls."""
 
-    __slots__ = ("_children", "_given", "_others", "_path", "_spellings", "_taken", "_values")
+    __slots__ = (
+        "_children",
+        "_given",
+        "_others",
+        "_path",
+        "_spellings",
+        "_taken",
+        "_values",
+        "is_in_prompt",
+        "warnings",
+    )
 
     def __init__(self, given: Mapping[Any, object], path: str = "") -> None:
         self._given, self._path = given, path
+        self.is_in_prompt = False
+        self.warnings: list[str] = []  # of readings that are in doubt
         self._values: dict[str, object] = {}
         self._spellings: dict[str, str] = {}
         self._taken: set[str] = set()
@@ -115,7 +128,7 @@ class Fields:
         keys = [key for key in keys if not is_empty(key.value)]
         for child in self._children:
             keys += child.unused()
-        return keys
+        return [key._replace(is_in_prompt=True) for key in keys] if self.is_in_prompt else keys
 
     def _unused(self, name: str) -> UnusedKey:
         return UnusedKey(self._path + self._spellings[name], self._values[name])

@@ -1,5 +1,6 @@
 """The parser of a single message and its parts, as any library or hosted service writes them."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ _PART_KINDS: dict[str, MediaKind] = {
 _GEMINI_MEDIA = ("inline_data", "inlinedata", "file_data", "filedata")
 _SOURCES = ("path", "url", "value", "source", "data", "uri", "file_uri", "fileuri", "s3location")
 _MIME_TYPES = ("mime_type", "mimetype", "media_type", "format")
+_FORMAT = re.compile(r"(image|video)(/.+)?|base64|url|jpe?g|png|gif|webp|mp4|mov|mkv|webm")
 
 
 class MediaPart(NamedTuple):
@@ -67,6 +69,7 @@ def parse_message(message: Fields, index: int) -> ParsedMessage:
     parts = parse_content(message, message.find("content", "value", "text", "parts") or "content", label)
     if role == "assistant":
         return ParsedMessage(role, parts, _has_loss(message, label))
+    message.is_in_prompt = True
     for name in _LOSS_FLAGS:
         if name in message and as_flag(message.peek(name)) is False:  # Only answers ever have loss.
             message.take(name)
@@ -105,7 +108,8 @@ def _parse_part(part: Fields, given: object, label: str) -> str | MediaPart:
     if kind in _GEMINI_MEDIA and (file := part.take_object(kind)):
         part, kind = file, str(file.take(*_MIME_TYPES)).partition("/")[0]
     if isinstance(kind, str) and kind in _PART_KINDS:
-        return media_part(part, _PART_KINDS[kind])._replace(column_index=part.take("index"))
+        media = media_part(part, _PART_KINDS[kind])
+        return media._replace(column_index=part.take("index")) if media.source is None else media
     if "audio" in str(kind):
         raise audio_error(f"{label} has the part {quoted(given)}")
     if "tool" in str(kind) or "function" in str(kind):
@@ -115,8 +119,9 @@ def _parse_part(part: Fields, given: object, label: str) -> str | MediaPart:
 
 def media_part(fields: Fields, kind: MediaKind) -> MediaPart:
     """The media in an object, which may hold it in another, as `{"image_url": {"url": …}}` does."""
-    fields.take("type")
-    fields.take(*_MIME_TYPES)  # The content tells the format.
+    for name in ("type", *_MIME_TYPES):
+        if name in fields and _FORMAT.fullmatch(str(fields.peek(name))):  # The content tells the same.
+            fields.take(name)
     if isinstance(fields.peek("bytes"), bytes):
         return with_clip(MediaPart(kind, {"bytes": fields.take("bytes"), "path": fields.take("path")}), fields)
     key = fields.find(kind, f"{kind}_url", *_SOURCES, "bytes") or kind

@@ -7,15 +7,25 @@ from numbers import Integral
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from hf_plm.conversation.fields import Fields, as_text, is_empty
+from hf_plm.conversation.fields import Fields, as_text, is_empty, is_missing
 from hf_plm.data.json_rows import Number
 from hf_plm.data.values import as_list, parse_cell_if_valid
 from hf_plm.errors import DataError, bad_value, quoted
 
-OPTION_LISTS = ("options", "choices", "candidates")
+OPTION_LISTS = ("options", "choices", "option", "answer_choices")
 ANSWER_INDICES = ("answer_index", "answer_idx", "correct_choice_idx")
-OPTION_COLUMN = re.compile(r"(?:option|choice|opt|op)[ _-]?([a-j]|\d)|([a-j])|a(\d)")
+OPTION_COLUMN = re.compile(r"(?:option|choice|opt|op)[ _-]?([a-j]|\d)|answer[ _-]?([a-j])")
+_SHORT_COLUMN = re.compile(r"([a-j])|a(\d)")
 _LABEL = re.compile(r"[A-Za-z]|\d\d?")
+_INDEX = re.compile(r"([0-9]{1,9})(\.0)?")  # pandas writes a column of integers with gaps as floats.
+_BOTH_AS_INDEX = (
+    "the answer is one option's index and another's text. As it is a number, it is taken as the index. If it is the "
+    "text, write the option's letter; if not, map it with --columns '{answer_index: answer}'."
+)
+_BOTH_AS_TEXT = (
+    "the answer is one option's text and another's index. As it is text, it is taught as it stands. If it is the "
+    "index, map it with --columns '{answer_index: answer}'."
+)
 
 
 class Options(NamedTuple):
@@ -33,69 +43,114 @@ class Options(NamedTuple):
         pairs = zip(ascii_uppercase, self.texts, strict=False)
         return all(re.search(rf"\b{letter}\s*[.):\]]\s*{re.escape(text.strip())}", question) for letter, text in pairs)
 
-    def answer_for(self, answer: object, name: str) -> object:
-        """An index becomes its letter. A letter, an option's text and any other text stay as they are."""
-        is_number = _is_integer(answer)
-        if not (is_number or (isinstance(answer, str) and answer.isascii() and answer.isdecimal())):
-            return answer
+    def fit(self, answer: object) -> bool:
+        """Whether the answer names one of them, or is left blank for a model to give."""
+        text, letters = str(answer).strip(), list(ascii_uppercase[: len(self.texts)])
+        return text in ("", *letters, *self.labels, *map(str.lower, self.labels), *self.texts) or text in map(
+            str, range(len(self.texts))
+        )
+
+    def answer_for(self, answer: object, name: str, warnings: list[str]) -> object:
+        """An index, or a label of the row's own, becomes the option's letter. Any other answer stays as it is."""
         text = str(answer)
-        labels = self.labels if text in self.labels or "1" in self.labels else list(map(str, range(len(self.texts))))
+        index = None if isinstance(answer, bool) else _INDEX.fullmatch(text)
+        if not index:
+            labels = [label.upper() for label in self.labels]
+            return ascii_uppercase[labels.index(text.upper())] if text.upper() in labels else answer
+        is_numbered = bool(self.labels) and self.labels[0].isdecimal()
+        numbers = self.labels if is_numbered else list(map(str, range(len(self.texts))))
+        position = numbers.index(index[1]) if index[1] in numbers else None
         if text in self.texts and name not in ANSWER_INDICES:
-            if text not in labels or not is_number:
+            is_index = position is not None and _is_integer(answer)  # Its type tells, unless the options have it too.
+            if position not in (None, self.texts.index(text)):
+                if is_index and self.are_numbers:
+                    raise DataError(
+                        f"{name} is {text}, which may be that option or an index into {quoted(self.texts)}",
+                        "Write the option's letter, or put the index under answer_index.",
+                        cause="ambiguous answer",
+                    )
+                warnings.append(_BOTH_AS_INDEX if is_index else _BOTH_AS_TEXT)
+            if not is_index:
                 return answer
-            if self.are_numbers and labels.index(text) != self.texts.index(text):
-                raise DataError(
-                    f"{name} is {text}, which may be that option or an index into {quoted(self.texts)}",
-                    "Write the option's letter, or put the index under answer_index.",
-                    cause="ambiguous answer",
-                )
-        if text not in labels:
-            raise bad_value(name, answer, f"a letter, or an index from {labels[0]} to {labels[-1]}")
-        return ascii_uppercase[labels.index(text)]
+        if position is None:
+            raise bad_value(name, answer, f"a letter, or an index from {numbers[0]} to {numbers[-1]}")
+        return ascii_uppercase[position]
 
 
 def as_options(value: object) -> Options | None:
     """The options in a list, or in an object by their labels. None for a value of any other form."""
     value = parse_cell_if_valid(value)
-    labels: list[object] = []
     if isinstance(value, Mapping) and value.keys() == {"text", "label"}:  # as in ARC
         value = as_list(value, "options")
-    if isinstance(value, list | tuple) and all(isinstance(item, Mapping) and "text" in item for item in value):
-        labels, value = [item.get("label") for item in value], [item["text"] for item in value]
-    elif isinstance(value, Mapping) and all(_LABEL.fullmatch(str(key)) for key in value):
-        labels = sorted(key for key in value if not is_empty(value[key]))
-        value = [value[key] for key in labels]
-    if not isinstance(value, list | tuple) or not value or any(isinstance(item, Mapping | list) for item in value):
+    if isinstance(value, Mapping):
+        labels = [_label_in(str(key)) for key in value]
+        if not all(labels):
+            return None
+        pairs = sorted(zip(map(str, labels), value.values(), strict=True), key=lambda pair: (len(pair[0]), pair[0]))
+    elif isinstance(value, list | tuple):
+        pairs = list(map(_label_and_text, value))
+    else:
         return None
-    if len(value) > len(ascii_uppercase):
+    while pairs and _is_blank(pairs[-1][1]):
+        pairs.pop()
+    pairs = [(label, item) for label, item in pairs if not (label and _is_blank(item))]
+    if any(isinstance(item, Mapping | list) for _, item in pairs):
+        return None
+    if len(pairs) > len(ascii_uppercase):
         raise bad_value("the list of options", value, f"at most {len(ascii_uppercase)} options")
-    texts = [as_text(item, "an option") for item in value]
+    texts = [as_text(item, "an option") for _, item in pairs]
     own_letters = [re.match(rf"\(?{one}[.):]\s*", text) for one, text in zip(ascii_uppercase, texts, strict=False)]
     if all(own_letters):
         texts = [match.string[match.end() :] for match in own_letters if match]
-    return Options(texts, [str(label) for label in labels if label is not None], all(map(_is_integer, value)))
+    return Options(texts, [label for label, _ in pairs if label], all(_is_integer(item) for _, item in pairs))
 
 
 def take_options(row: Fields, answer: object) -> Options | None:
-    """From a list, or from columns of their own, such as `A` and `B` or `option_1` and `option_2`."""
+    """From a list, or from columns of their own, such as `option_1` and `option_2`.
+
+    `candidates`, and columns such as `A` or `a1`, may be anything, and are options only if the answer names one.
+    """
     for name in OPTION_LISTS:
         if name in row and (options := as_options(row.peek(name))):
             row.take(name)
+            if options.texts:
+                return options
+    if "candidates" in row and "completion" not in row:  # Beside a completion, they are other samples.
+        options = as_options(row.peek("candidates"))
+        if options and options.texts and options.fit(answer):
+            row.take("candidates")
             return options
-    columns = {label: name for name in row if (label := _option_label(name)) and not is_empty(row.peek(name))}
-    labels = "".join(sorted(columns))
-    if len(labels) < 2 or not any(run.startswith(labels) for run in ("abcdefghij", "0123456789", "123456789")):
-        return None
-    # Columns `a` and `b` may as well be the terms of a sum.
-    if "a" in row and row.spelling("a").islower() and str(answer).strip().lower() not in ("", *columns):
-        return None
-    return as_options({label: row.take(name) for label, name in columns.items()})
+    for is_short in (False, True):
+        columns = {label: name for name in row if (label := _column_label(name, is_short))}
+        options = as_options({label: row.peek(name) for label, name in columns.items()}) if len(columns) > 1 else None
+        if not options or options.labels[:2] not in (["A", "B"], ["0", "1"], ["1", "2"]):
+            continue
+        is_sum = "a" in row and row.spelling("a").islower() and _INDEX.fullmatch(str(answer))  # as in a + b
+        if not is_short or (options.fit(answer) and not is_sum):
+            for name in columns.values():
+                row.take(name)
+            return options
+    return None
 
 
 @lru_cache(maxsize=4096)
-def _option_label(name: str) -> str | None:
-    match = OPTION_COLUMN.fullmatch(name)
-    return match and (match[1] or match[2] or match[3])
+def _column_label(name: str, is_short: bool) -> str | None:
+    match = (_SHORT_COLUMN if is_short else OPTION_COLUMN).fullmatch(name)
+    return match and (match[1] or match[2]).upper()
+
+
+def _label_in(key: str) -> str | None:
+    return key if _LABEL.fullmatch(key) else _column_label(key.lower(), is_short=False)
+
+
+def _label_and_text(item: object) -> tuple[str, object]:
+    if not isinstance(item, Mapping) or item.keys().isdisjoint(("text", "value")):
+        return "", item
+    return str(item.get("label", item.get("key", ""))), item.get("text", item.get("value"))
+
+
+def _is_blank(value: object) -> bool:
+    return is_empty(value) or is_missing(value) or value == "nan"  # as pandas leaves an empty cell
 
 
 def _is_integer(value: object) -> bool:

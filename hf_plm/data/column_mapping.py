@@ -1,6 +1,6 @@
 """`columns` and `ignore_columns`: the user's names for our keys, and the keys to pass over."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from hf_plm.conversation.fields import Fields, UnusedKey, normalize_key
 from hf_plm.data.choices import OPTION_LISTS
@@ -38,6 +38,7 @@ class ColumnMapping:
     def _use(self, names: dict[str, str]) -> None:
         self._names = names  # ours → the user's
         self._never_seen = set(names.values())
+        self._paths = {path for theirs in names.values() for path in (theirs, *theirs.split("+"))}
         # A mapped column wins over other spellings of the same thing, and over other shapes.
         self._replaced = set(names).union(*(rivals for rivals in _RIVALS if not names.keys().isdisjoint(rivals)))
 
@@ -53,7 +54,25 @@ class ColumnMapping:
 
     def is_ignored(self, key: UnusedKey) -> bool:
         path = key.path.lower()
+        if key.is_nested and path in self._paths:  # It was used, though the object that holds it does not know.
+            return True
         return key.name in self._ignored or any(f"{path}.".startswith(f"{name}.") for name in self._ignored)
+
+    def unused_in(self, row: Fields) -> list[UnusedKey]:
+        keys = row.unused()
+        return [one for key in keys for one in self._unused_parts(key)] if self._paths or self._ignored else keys
+
+    def _unused_parts(self, key: UnusedKey) -> Iterator[UnusedKey]:
+        """Of an object that a mapped column lies in, the other keys."""
+        if self.is_ignored(key):
+            return
+        if not any(path.startswith(f"{key.path.lower()}.") for path in self._paths):
+            yield key
+            return
+        value = parse_cell_if_valid(key.value)
+        for item in value if isinstance(value, list) else [value]:
+            for inner in Fields(item, f"{key.path}.").unused() if isinstance(item, Mapping) else ():
+                yield from self._unused_parts(inner)
 
     def apply(self, given: Mapping[str, object]) -> Fields:
         row = Fields(given)
@@ -72,16 +91,15 @@ class ColumnMapping:
         present = {theirs for theirs in self._names.values() if theirs in keys or set(_first_steps(theirs)) <= keys}
         if not present:
             return
-        objects: dict[str, Fields] = {}
         values = {}
         for ours, theirs in self._names.items():
             if theirs in keys or "+" not in theirs:
-                values[ours] = _take(row, theirs, objects)
+                values[ours] = _value_at(row, theirs)
             else:
-                values[ours] = [item for one in theirs.split("+") for item in media_list(_take(row, one, objects))]
+                values[ours] = [item for one in theirs.split("+") for item in media_list(_value_at(row, one))]
             if theirs in keys or values[ours] is not None:
                 self._never_seen.discard(theirs)
-        for name in self.mapped_columns & (keys - objects.keys()):
+        for name in self._paths:
             row.remove(name)
         for name in self._replaced:
             row.set_aside(name)
@@ -98,14 +116,13 @@ def _first_steps(theirs: str) -> list[str]:
     return [name.partition(".")[0] for name in theirs.split("+")]
 
 
-def _take(fields: Fields, path: str, objects: dict[str, Fields], walked: str = "") -> object:
-    """The value at a dotted path. `objects` holds those on the way, so that each joins the account once."""
+def _value_at(fields: Fields, path: str) -> object:
+    """The value at a dotted path. Through a list, it is a list of the values in its items."""
     name, _, rest = path.partition(".")
     if path in fields or not rest:
-        return fields.take(path)
-    if walked + name not in objects:
-        if not isinstance(value := parse_cell_if_valid(fields.peek(name)), Mapping):
-            return None
-        fields.take(name)
-        objects[walked + name] = fields.child(value, name)
-    return _take(objects[walked + name], rest, objects, f"{walked}{name}.")
+        return fields.peek(path)
+    value = parse_cell_if_valid(fields.peek(name))
+    if not isinstance(value, list):
+        return _value_at(Fields(value), rest) if isinstance(value, Mapping) else None
+    found = [_value_at(Fields(item), rest) for item in value if isinstance(item, Mapping)]
+    return [item for item in found if item is not None] or None

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import IO
 
 from hf_plm.data.cache import warn_about_source
 from hf_plm.data.json_rows import ValueReader
+from hf_plm.data.media_values import kind_of
 from hf_plm.data.text import KnownColumns, Record, format_origin
 from hf_plm.errors import DataError, plural, quoted
 from hf_plm.storage import JsonDict
@@ -62,15 +63,13 @@ def document_rows(
     stream: IO[str], name: str, known: KnownColumns, outline: Outline, split: str | None
 ) -> Iterator[Record]:
     """`split` chooses among several lists of rows."""
-    if outline.num_row_members > 1 or not outline.row_lists:
-        stream.seek(0)
-        members = ValueReader(stream, name).members()
-        rows = (value for _, value in members if known.is_row(value))
+    by_media = all(map(kind_of, outline.row_lists))  # or there are no lists
+    if outline.num_row_members > 1 or by_media:
         # Among rows by id, another object is a row that lacks its text.
         broken = [value for value in outline.shared.values() if isinstance(value, dict)]
         shared = {key: value for key, value in outline.shared.items() if not isinstance(value, dict)}
-        yield from _records(name, shared, (row for group in (rows, broken) for row in group))
-        unread = outline.row_lists + outline.long_lists
+        yield from _records(name, shared, chain(_rows_by_key(stream, name, known, outline), broken))
+        unread = [key for key in outline.row_lists if not kind_of(key)] + outline.long_lists
     else:
         key = _choose_list(outline.row_lists, split, name)
         items = _with_pictures(stream, name, key) if outline.is_coco else _items_under(stream, name, key)
@@ -80,6 +79,18 @@ def document_rows(
         warn_about_source(
             f"{name}: the lists under {quoted(unread)} are not read. To choose a list of rows, set split."
         )
+
+
+def _rows_by_key(stream: IO[str], name: str, known: KnownColumns, outline: Outline) -> Iterator[object]:
+    """A key is an id, or the name of the picture or video that its row, or its list of rows, is about."""
+    stream.seek(0)
+    row_lists = set(outline.row_lists)
+    for key, value in ValueReader(stream, name).members():
+        media = {"file_name": key} if kind_of(key) else {}
+        if isinstance(value, Iterator) and media and key in row_lists:
+            yield from (media | row if isinstance(row, dict) else row for row in value)
+        elif isinstance(value, dict) and known.is_row(value):
+            yield media | value
 
 
 def _records(name: str, shared: JsonDict, rows: Iterator[object]) -> Iterator[Record]:

@@ -19,7 +19,6 @@ from hf_plm.data.row_media import match_media
 from hf_plm.data.shapes import (
     CAPTION,
     PAIR_COLUMNS,
-    PREFERENCE,
     QUESTION_ANSWER,
     TEXT_COLUMNS,
     add_blank_answer,
@@ -31,7 +30,7 @@ from hf_plm.data.shapes import (
 )
 from hf_plm.data.sources import ReadOptions
 from hf_plm.data.text import KnownColumns, Record
-from hf_plm.data.unused import answer_list_warning, review
+from hf_plm.data.unused import Review, answer_list_warning, refuse_question_as_caption
 from hf_plm.data.values import as_bbox_map, as_list, mapping_hint, parse_cell
 from hf_plm.errors import DataError, bad_value, quoted
 from hf_plm.media.remote import fetch, is_url, needs_opt_in
@@ -137,10 +136,15 @@ class RowParser:
             shape, conversation = "messages", _saved_conversation(row, record.origin, media_root)
         else:
             shape, conversation = _conversation(row, record.origin, media_root)
-            if shape not in (CAPTION, PREFERENCE) and not self._options.for_prompts:
-                refuse_if_marked_bad(row, conversation.messages)
-        unused = [key for key in row.unused() if not self.mapping.is_ignored(key)]
-        warnings = list(review(unused, conversation, shape, media_root, self.mapping.is_ignored)) if unused else []
+            if not self._options.for_prompts:
+                refuse_if_marked_bad(row, shape, conversation.messages)
+        unused, warnings = self.mapping.unused_in(row), row.warnings
+        if unused and shape == CAPTION:
+            caption_key = row.spelling(row.find("text", "caption", "captions") or "cls")
+            refuse_question_as_caption(unused, caption_key, conversation.messages[-1].content)
+        if unused:
+            review = Review(conversation, shape, media_root, self._options.refuse_blind_rows)
+            warnings += review.warnings(unused, self.mapping.is_ignored)
         if shape == CAPTION and not conversation.media:
             raise DataError(
                 f"the row has a caption but no image or video among its keys {quoted(list(given))}",

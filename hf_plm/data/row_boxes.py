@@ -40,8 +40,8 @@ def as_regions(fields: Fields) -> str:
 
 
 def _is_unfilled(message: Message) -> bool:
-    """A question may speak of a `<bbox>` tag, and an answer may put one before its numbers."""
-    is_bare = message.role == "assistant" and re.search(r"<bbox>(?!\s*[\[(\d])", message.content)
+    """Text may also speak of a `<bbox>` tag, or put one before its numbers."""
+    is_bare = message.role == "assistant" and re.search(r"<bbox>(?!\s*([\[(\d]|tag|element))", message.content)
     return _REFERENCE in message.content or bool(is_bare)
 
 

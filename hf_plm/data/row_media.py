@@ -11,6 +11,7 @@ from hf_plm.data.media_values import as_media, is_frame, kind_of, media_list, su
 from hf_plm.data.values import as_bbox_map
 from hf_plm.errors import DataError
 from hf_plm.media.files import VIDEO_SUFFIXES
+from hf_plm.media.remote import is_url
 
 MEDIA_COLUMNS: dict[MediaKind, tuple[str, ...]] = {
     "image": ("images", "image", "image_path", "image_file_name", "image_file_names"),
@@ -87,8 +88,8 @@ def _media_in_columns(row: Fields) -> dict[MediaKind, list[MediaPart]]:
     found = {kind: _parts_in(row, names, kind) for kind, names in MEDIA_COLUMNS.items()}
     numbered = [(number, name) for name in row if (number := _column_number(name)) is not None]
     for _, name in sorted(numbered):
-        if kind_of(row.peek(name)):
-            (part,) = _parts_in(row, (name,), "image")
+        if kind_of(row.peek(name)) or is_url(str(row.peek(name))):
+            part = _as_part(row, name, row.take(name), "image")
             if part not in found["image"][:1] or "image" not in row:  # `image` may repeat `image_1`.
                 found["image"].append(part)
     if not any(found.values()):
@@ -127,7 +128,8 @@ def _fill_parts(row: Fields, parts: list[MediaPart], column: list[MediaPart]) ->
         return [_filled(part, next(waiting)) if part.source is None else part for part in parts]
     if not blanks and len(column) == len(parts):  # The column should repeat what the parts carry.
         others = [item.source for item, part in zip(column, parts, strict=True) if item.source != part.source]
-        if others and (name := row.find(*MEDIA_COLUMNS[kind], *FILE_COLUMNS)):
+        numbered = [name for name in row if _column_number(name) is not None]
+        if others and (name := row.find(*MEDIA_COLUMNS[kind], *numbered, *FILE_COLUMNS)):
             row.put(name, others, row.spelling(name))  # unused after all
         return parts
     raise DataError(

@@ -13,6 +13,7 @@ from hf_plm.conversation.messages import (
     tool_call_error,
 )
 from hf_plm.data.choices import ANSWER_INDICES, OPTION_LISTS, take_options
+from hf_plm.data.json_rows import Number
 from hf_plm.data.row_media import with_own_media
 from hf_plm.data.values import as_list, mapping_hint, parse_cell, parse_cell_if_valid
 from hf_plm.errors import MARKED_BAD, DataError, bad_value, quoted
@@ -95,8 +96,10 @@ def _preference(row: Fields) -> Dialogue:
     else:
         chosen = [_answer(row.take(name), name)]
     last_question = max((index for index, message in enumerate(chosen) if message.role == "user"), default=None)
-    if last_question is not None:  # Each side is a whole conversation.
-        return Dialogue(_without_loss(chosen[:last_question]) + chosen[last_question:])
+    if last_question is not None:  # Each side is a whole conversation, though it may lack the system text.
+        given = read_messages(row, "prompt") if _holds_messages(row.peek("prompt")) else []
+        system = [message for message in given[:1] if message.role == "system" != chosen[0].role]
+        return Dialogue(system + _without_loss(chosen[:last_question]) + chosen[last_question:])
     if request := row.take_object("input"):  # as OpenAI writes it
         refuse_tools(request)
         prompt = read_messages(request, "messages")
@@ -126,7 +129,7 @@ SHAPES = [
 
 TEXT_COLUMNS = frozenset(key for shape in SHAPES for key in shape.keys)
 PAIR_COLUMNS = (*_CHOSEN, *_REJECTED)
-OTHER_COLUMNS = (*SYSTEM_TEXTS, *CONTEXTS, *OPTION_LISTS, *ANSWER_INDICES, "history")
+OTHER_COLUMNS = (*SYSTEM_TEXTS, *CONTEXTS, *OPTION_LISTS, *ANSWER_INDICES, "history", "kto_tag")
 
 
 def shape_of(row: Fields) -> Shape:
@@ -150,6 +153,7 @@ def shape_of(row: Fields) -> Shape:
 def with_system_text(row: Fields, messages: list[ParsedMessage]) -> list[ParsedMessage]:
     """A system message among the messages wins over the row's."""
     names = [name for name in SYSTEM_TEXTS if name in row and not is_empty(row.peek(name))]
+    names = [name for name in names if name == "system" or not isinstance(row.peek(name), Number | int)]  # an id
     if not names or (messages and messages[0].role == "system"):
         return messages
     fields, key = row, names[0]
@@ -164,17 +168,23 @@ def refuse_tools(row: Fields) -> None:
         raise tool_call_error(f"the row has the tools {quoted(tools)}")
 
 
-def refuse_if_marked_bad(row: Fields, messages: tuple[Message, ...]) -> None:
+def refuse_if_marked_bad(row: Fields, shape: str, messages: tuple[Message, ...]) -> None:
     """In KTO's data, a false label marks an answer to avoid."""
-    name = row.find("kto_tag", "label")
+    name = row.find("kto_tag") if shape in (CAPTION, PREFERENCE) else row.find("kto_tag", "label")
     if name is None or not messages:
         return
-    value = row.peek(name)
-    if name == "label":  # It may also be a class's number, or say again that the answer is no.
-        restates_answer = messages[-1].content.strip(" .").lower() in ("yes", "no", "true", "false")
-        if str(value).lower() not in ("true", "false") or restates_answer:
+    if name == "label":  # It may also be a class's number, or say again that the answer to a question is no.
+        value, answer = str(row.peek(name)).lower(), messages[-1].content.strip(" .").lower()
+        if value == "0" and shape != QUESTION_ANSWER:
+            row.warnings.append(
+                "label is 0, and the answer is taught. If 0 marks an answer to avoid, use --columns '{kto_tag: label}'."
+            )
+        if value not in ("true", "false") or (shape == QUESTION_ANSWER and answer in ("yes", "no", "true", "false")):
             return
-    if as_flag(row.take(name)) is False:
+    is_good = as_flag(row.take(name))
+    if is_good is None:
+        raise bad_value(name, row.peek(name), "true or false")
+    if not is_good:
         problem = f"{name} is false, so the answer is one to avoid"
         raise DataError(
             problem, f"Such rows are left out. To train on them, use --ignore-columns {name}.", cause=MARKED_BAD
@@ -213,9 +223,9 @@ def _question(row: Fields, name: str, answer: object, answer_name: str) -> tuple
     for key in (*CONTEXTS, "hint") if options else CONTEXTS:  # ScienceQA and MMBench call their context a hint.
         if key in row and (context := context_text(row.peek(key))) is not None:
             row.take(key)
-            text = text if context in text else f"{context}\n{text}"
+            text = text if context in text or context == "nan" else f"{context}\n{text}"
     if options:
-        text, answer = options.added_to(text), options.answer_for(answer, answer_name)
+        text, answer = options.added_to(text), options.answer_for(answer, answer_name, row.warnings)
     elif answer_name in ANSWER_INDICES:
         raise DataError(f"the row has {answer_name}, but no options", mapping_hint("options"), cause="missing text")
     return [*messages, ParsedMessage("user", [text])], answer
@@ -224,7 +234,7 @@ def _question(row: Fields, name: str, answer: object, answer_name: str) -> tuple
 def context_text(value: object) -> str | None:
     """None unless it is text, or a list of passages."""
     passages = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(passage, str) for passage in passages):
+    if not all(isinstance(passage, str) and not isinstance(passage, Number) for passage in passages):
         return None
     return "\n".join(as_text(passage, "the context") for passage in passages)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from hf_plm.config import Data, DataConfig, OnErrorConfig, require_encoding
+from hf_plm.config import Data, DataConfig, EvaluateConfig, OnErrorConfig, require_encoding
 from hf_plm.data.cache import warn_about_source
 from hf_plm.errors import DataError, UsageError, quoted
 from hf_plm.processes import is_main_process
@@ -49,6 +49,7 @@ class ReadOptions:
     encoding: str | None = None
     split: str | None = None
     allow_urls: bool = False
+    refuse_blind_rows: bool = False  # Even an id that seems to name a row's missing media is an error.
     for_prompts: bool = False  # Rows need no answer.
     skip_broken_files: bool = False  # Count a file that cannot be read to its end as one more bad row, for a report.
     skip_bad_rows: bool = field(default=False, repr=False)
@@ -70,6 +71,7 @@ class ReadOptions:
             encoding=config.encoding,
             split=config.split,
             allow_urls=config.allow_urls,
+            refuse_blind_rows=isinstance(config, EvaluateConfig),
             skip_broken_files=not isinstance(config, OnErrorConfig),
             skip_bad_rows=not isinstance(config, OnErrorConfig) or config.on_error == "skip",
             retry_downloads=is_main_process(),  # If another rank's try worked, the two would read different rows.

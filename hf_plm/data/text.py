@@ -26,7 +26,7 @@ else:
 MAX_ROW_CHARACTERS = 64 * 2**20
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # Free detection is too often wrong.
-_SET_ENCODING = "Save the whole file as UTF-8, or name its encoding with the setting encoding (--encoding cp1251)."
+_SET_ENCODING = "Save the whole file as UTF-8, or name its encoding with the setting encoding, such as cp1252 or gbk."
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # UTF-8's accents and punctuation, or a word in another script.
 _NOT_WINDOWS_1252 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|[\x80-\xff]{4}")
@@ -104,7 +104,7 @@ def _encoding_of(path: Path, name: str) -> str:
     if names[0] == "cp1252":
         if stray := next(filter(None, map(_NOT_WINDOWS_1252.search, _chunks(path))), None):
             near = stray.string[max(stray.start() - 20, 0) : stray.end() + 20]
-            problem = f"the file is not all UTF-8, nor Windows-1252: it holds {quoted(near)}"
+            problem = f"the file is not all UTF-8, and does not look like Windows-1252: it holds {quoted(near)}"
             raise DataError(problem, _SET_ENCODING, cause="unknown encoding", origin=name)
         warn_about_source(
             f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, set encoding."

@@ -2,12 +2,15 @@
 
 import ast
 import json
+import re
 import shlex
 from collections.abc import Mapping
 
 from hf_plm.conversation.fields import as_number
 from hf_plm.data.json_rows import parse_json
 from hf_plm.errors import DataError, bad_value
+
+_ITEM_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d.]++|[\]}])(\s+(?=['"\d\[{.-]))?""")
 
 
 def mapping_hint(ours: str, theirs: str = "my_column") -> str:
@@ -28,7 +31,8 @@ def parse_cell(value: object) -> object:
         return parse_json(value)
     except DataError as error:
         try:
-            return ast.literal_eval(value)  # pandas writes a list as Python would.
+            # pandas writes a list as Python would, and an array as NumPy would: without commas.
+            return ast.literal_eval(_ITEM_AND_GAP.sub(lambda match: match[1] + ("," if match[2] else ""), value))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise error from None
 

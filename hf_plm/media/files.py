@@ -17,6 +17,7 @@ from hf_plm.errors import DataError
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm"})
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".flv", ".wmv"})
 _SAMPLE_BYTES, _SAMPLES = 4096, 4
+_UNCOMPRESSED = (b"BM", b"II", b"MM", b"P5", b"P6")
 
 
 def spellings(path: str) -> list[str]:
@@ -79,14 +80,15 @@ def natural_order(path: Path) -> list[str | int]:
 
 
 def content_digest(media: Media) -> int:
-    """Equal for copies of one picture or video, and 0 for one that is not there. A large file is only sampled."""
+    """Equal for copies of one picture or video, and 0 for one that is not there. A compressed file is sampled."""
     digest = xxhash.xxh3_64()
     try:
         for file in frame_files(media) or [media]:
             with open_media(file) as stream:
+                is_raw = stream.read(2) in _UNCOMPRESSED  # Much of such a file may be the same in every picture.
                 size = stream.seek(0, io.SEEK_END)
                 digest.update(b"%d;" % size)
-                stride = max(size // _SAMPLES, _SAMPLE_BYTES)
+                stride = _SAMPLE_BYTES if is_raw else max(size // _SAMPLES, _SAMPLE_BYTES)
                 for start in (*range(0, size, stride), max(size - _SAMPLE_BYTES, 0)):
                     stream.seek(start)
                     digest.update(stream.read(_SAMPLE_BYTES))

@@ -146,6 +146,8 @@ def _require_joinable(text: PreTrainedConfig, name: str) -> None:
             f"{name} is a {text.model_type} model, whose head is tied to an embedding that is not named embed_tokens. "
             f"transformers' PLM class can tie no other, so it could not hold or reload this one. {remedy}"
         )
+    if not any(isinstance(module, torch.nn.Linear) for module in skeleton.modules()):
+        raise UsageError(f"{name} is a {text.model_type} model, which has no linear layers of torch's. {remedy}")
 
 
 def _fit_tower(tower: PreTrainedModel, name: str, processor: PLMProcessor) -> bool:

@@ -108,10 +108,16 @@ class Ledger:
                 return _short(old_origins[row]) in is_unreadable
             return any(file and not Path(file).exists() for file in stored["files"][row].as_py())
 
+        def is_same(row: int, position: int) -> bool:
+            """Neighbours may have the same text, so a row that has gone or come must also be told by its origin."""
+            before, after = _short(old_origins[row]), _short(new_origins[position])
+            is_in_doubt = before in is_unreadable or after in was_unreadable
+            return old[row] == new[position] and (before == after or not is_in_doubt)
+
         positions: list[int] = []
         regained, position = [], 0
         while (row := len(positions)) < len(old) or position < len(new):
-            if row < len(old) and position < len(new) and old[row] == new[position]:
+            if row < len(old) and position < len(new) and is_same(row, position):
                 positions.append(position)
                 position += 1
             elif position < len(new) and _short(new_origins[position]) in was_unreadable:

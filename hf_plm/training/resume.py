@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from hf_plm.errors import UsageError
 from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, list_checkpoints
 from hf_plm.storage import file_checksum
-from hf_plm.training.state import TrainingState
+from hf_plm.training.state import TrainingState, is_intact
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def resume_point(output_dir: Path) -> Path | None:
     Damaged checkpoints that come after the chosen one are renamed, so that the run can write those steps again.
     """
     if (output_dir / STATE_FILE).exists():
-        if not (damage := _damage_in_record(output_dir)):
+        if not (damage := _damage_in_record(output_dir) or _cut_weights(output_dir)):
             return output_dir
         logger.warning("In %s, %s, so the run is taken as not finished.", output_dir, damage)
     damaged: dict[Path, str] = {}
@@ -57,7 +57,7 @@ def _damage_in_record(folder: Path) -> str | None:
         return f"{STATE_FILE} is missing"
     except ValueError:
         return f"{STATE_FILE} is cut short or is not JSON"
-    return None
+    return None if is_intact(folder) else f"{STATE_FILE} does not match its checksum"
 
 
 def _damage_in_files(folder: Path) -> str | None:
@@ -71,16 +71,23 @@ def _damage_in_files(folder: Path) -> str | None:
 
 
 def _damage_without_checksums(folder: Path) -> str | None:
-    """Release 1 stored none; but safetensors' header has the file's length, and torch's archive has its own."""
-    weights = sorted(folder.glob("*.safetensors"))
-    for path in [*weights, folder / OPTIMIZER_FILE]:
+    """Release 1 stored none, but torch's archive has its own."""
+    try:
+        with zipfile.ZipFile(folder / OPTIMIZER_FILE) as archive:
+            if archive.testzip():
+                return f"{OPTIMIZER_FILE} does not match its checksum"
+    except (OSError, zipfile.BadZipFile) as error:
+        return f"{OPTIMIZER_FILE} cannot be read ({error})"
+    return _cut_weights(folder) if any(folder.glob("*.safetensors")) else "the weights are missing"
+
+
+def _cut_weights(folder: Path) -> str | None:
+    """A safetensors file's header gives its length."""
+    for path in sorted(
+        [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*"), *folder.glob("adapter_model.*")]
+    ):
         try:
-            if path in weights:
-                safe_open(path, "pt")
-                continue
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():
-                    return f"{path.name} does not match its checksum"
-        except (OSError, SafetensorError, zipfile.BadZipFile) as error:
+            safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
             return f"{path.name} cannot be read ({error})"
-    return None if weights else "the weights are missing"
+    return None

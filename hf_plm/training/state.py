@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+import xxhash
+
 from hf_plm.batching.loader import LoaderState
 from hf_plm.config import TrainConfig
 from hf_plm.errors import UsageError, describe_changes
@@ -24,6 +26,7 @@ _STORED_NAMES = {  # of the fields of `TrainingState`, in `training_state.json`
     "checksums": "checksums",
 }
 _IN_RELEASE_1: JsonDict = {"began_in_release": 1, "checksums": {}}  # which did not store these
+_OWN_CHECKSUM = "own_checksum"
 MISREAD = (
     "If the data has not changed, release 1 misread its rows, and the run cannot go on with those. Its weights still "
     "open: give the checkpoint as the model of a new run."
@@ -40,6 +43,7 @@ class StateKey(StrEnum):
     CLASSES = "the classes"
     FIRST_PICTURES = "the first pictures"
     PROCESSOR_PREFIX = "the processor's "
+    HIDDEN_COLUMNS = "what ignore_columns hides"
     WORLD_SIZE = "the number of ranks"
     NUM_WORKERS = "num_workers"
     MICROBATCHES_PER_STEP = "ranks × gradient_accumulation"
@@ -60,7 +64,7 @@ class TrainingState:
 
     def write(self, folder: Path, version: int = FORMAT_VERSION) -> None:
         values = {stored: getattr(self, name) for name, stored in _STORED_NAMES.items()}
-        write_record(folder / STATE_FILE, version, values)
+        write_record(folder / STATE_FILE, version, values | {_OWN_CHECKSUM: _checksum(values)})
 
     @staticmethod
     def read(folder: Path) -> "TrainingState":
@@ -76,6 +80,17 @@ class TrainingState:
         _require_same({key: one for key, one in self.fingerprints.items() if key not in rows}, fingerprints, folder)
         of_rows = {key: one for key, one in self.fingerprints.items() if key in rows}
         _require_same(of_rows, fingerprints, folder, MISREAD if self.began_in_release == 1 else "")
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether the record matches its own checksum. Those of release 1 have none."""
+    values = read_record(folder / STATE_FILE, sharded.FORMAT_VERSION)
+    stored = values.pop(_OWN_CHECKSUM, None)
+    return stored is None or stored == _checksum(values)
+
+
+def _checksum(values: JsonDict) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(values).encode())
 
 
 def _require_same(before: JsonDict, now: JsonDict, folder: Path, note: str = "") -> None:

@@ -19,13 +19,15 @@ from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.batching.stream import StreamLoader
 from hf_plm.config import required
 from hf_plm.conversation import IGNORE_INDEX, Media
+from hf_plm.conversation.fields import normalize_key
+from hf_plm.data.column_mapping import COLUMNS
 from hf_plm.data.columns import columns_fingerprint
 from hf_plm.data.identities import Identity, identify
 from hf_plm.data.infinite import InfiniteSources
 from hf_plm.data.media_values import kind_of
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.release_1 import require_read_alike
-from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
+from hf_plm.data.sources import DataSource, ReadOptions, matching_paths, parse_sources
 from hf_plm.errors import UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import CONTENT_FIELDS, Example, Row
@@ -79,6 +81,8 @@ class ConversationData:
         held_out = self._prepare(eval_sources, config.eval_split, is_held_out=True)
         if config.streaming:
             self._open_stream(sources)
+            if (config.eval_split or "train") == (config.split or "train") and _files(sources) & _files(eval_sources):
+                logger.warning("eval_data is also streamed, so the held-out loss will look better than it is.")
             _, self.eval_rows = context.hold_out([], held_out)
         else:
             datasets, self.eval_rows = context.hold_out(self._prepare(sources, config.split), held_out)
@@ -116,10 +120,9 @@ class ConversationData:
         self._stream = InfiniteSources(sources, ReadOptions.from_config(config), config.seed)
         if self._context.began_in_release_1:
             require_read_alike(self._stream.first_records(), config.ignore_columns or ())
-        if config.as_dict()["data"] and (config.eval_data, config.eval_split) == (config.data, config.split):
-            logger.warning("eval_data is the training data, so the held-out loss will look better than it is.")
         self.fingerprints = {
             StateKey.DATA: self._stream.fingerprint,
+            StateKey.HIDDEN_COLUMNS: sorted(COLUMNS.intersection(map(normalize_key, config.ignore_columns or ()))),
             StateKey.WORLD_SIZE: layout.world_size,
             StateKey.NUM_WORKERS: layout.num_workers,
         }
@@ -148,6 +151,11 @@ class ConversationData:
         rows = mixed_rows(self._source_sizes, self._weights, seed, epoch)
         sampler = self.budget.sampler(self.sizes.take(rows), self._context.layout.num_slots, seed)
         return [[rows[batch].tolist() for batch in step] for step in sampler.steps(epoch)]
+
+
+def _files(sources: list[DataSource]) -> set[Path]:
+    names = [source.path for source in sources if source.path]
+    return {path.resolve() for name in names for path in matching_paths(name) or [Path(name)]}
 
 
 def _identity(row: Row) -> Identity:

@@ -1,0 +1,39 @@
+"""What reading has to report: the keys that were not used, and warnings about rows."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from hf_plm.errors import first_few, plural, quoted
+
+_KEYS_NAMED = 30
+
+
+@dataclass
+class Findings:
+    """What reading some rows has to report. Each count is of rows."""
+
+    unused_keys: Counter[str] = field(default_factory=Counter)
+    warnings: Counter[str] = field(default_factory=Counter)
+    first_origins: dict[str, str] = field(default_factory=dict)  # of the warnings
+
+    def __bool__(self) -> bool:
+        return bool(self.unused_keys or self.warnings)
+
+    def add(self, unused_keys: Iterable[str], warnings: Iterable[str], origin: str) -> None:
+        for key in unused_keys:
+            self.unused_keys[key] += 1
+        for warning in warnings:
+            self.warnings[warning] += 1
+            self.first_origins.setdefault(warning, origin)
+
+    def describe_warnings(self) -> list[str]:
+        return [
+            f"{self.first_origins[text]}{f' and {count - 1:,} more' if count > 1 else ''}: {text}"
+            for text, count in self.warnings.items()
+        ]
+
+
+def describe_unused(counts: Mapping[str, int]) -> str:
+    keys = [f"{quoted(key)} ({plural(count, 'row')})" for key, count in Counter(counts).most_common()]
+    return f"Unused keys: {first_few(keys, _KEYS_NAMED)}. columns puts one to use, and ignore_columns silences it."
