@@ -193,8 +193,8 @@ def test_webdataset(tmp_path, media, processor, mode):
         ("question,answer,Answer\na,b,c\n", "two columns named 'answer'"),
         ("foo,bar\n1,2\n", "no header with known columns.*'foo,bar'"),
         ("question,answer\nПривет,мир\n".encode("cp1251"), "setting encoding"),
-        (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}', "setting encoding"),
-        (b'{"question": "caf\xe9", "answer": "a"}\n' + b" " * 2**20 + JSONL.encode(), "setting encoding"),
+        (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}', "row 6: the byte 0xe9.*setting encoding"),
+        (b'{"question": "caf\xe9", "answer": "a"}\n' + b" " * 2**20 + JSONL.encode(), "row 1: the byte 0xe9"),
         ('{"data": [{"question": "q", "answer": "a"}, {"question": oops}]}', "the JSON is broken.*oops"),
         (gzip.compress(JSONL.encode() * 50, mtime=0)[:-30], "the file cannot be read"),
         (b"PK\x03\x04", "spreadsheet"),
@@ -351,7 +351,7 @@ def test_windows_1252_is_read_with_a_warning_and_a_stray_byte_can_be_skipped(tmp
     assert pairs(written(tmp_path, CSV.encode("cp1252"))) == PAIRS
     assert "read as Windows-1252. If its letters look wrong, set encoding" in caplog.text
     stray = written(tmp_path, b'{"question": "caf\xe9", "answer": "a"}\n' + JSONL.encode())
-    assert pairs(stray, encoding="utf-8", on_error="skip") == PAIRS
+    assert pairs(stray, on_error="skip") == PAIRS
 
 
 @pytest.mark.parametrize("suffix", ["zst", "xz", "bz2"])

@@ -15,7 +15,7 @@ def replicated(*arguments):
 
 
 def run_launchers(*commands):
-    launchers = [Python(*command, CUDA_VISIBLE_DEVICES="") for command in commands]
+    launchers = [Python(*command, CUDA_VISIBLE_DEVICES="", HF_DATASETS_DISABLE_PROGRESS_BARS=0) for command in commands]
     return "".join(launcher.finish() for launcher in launchers)
 
 

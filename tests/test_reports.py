@@ -91,7 +91,7 @@ def test_inspect_marks_the_loss_and_folds_images(cli, plm_folder, data_file, mon
     printed = cli("inspect", data_file, "--model", plm_folder, "--rows", 1)
     assert "[image: thumbnail + 2×2 tiles, 20 tokens]Who?<|eot_id|>⟦<|start_header_id|>assistant" in printed
     assert printed.endswith("An astronaut.<|eot_id|><|end_of_text|>⟧\n")
-    monkeypatch.setattr("rich.console.Console._environ", {"TTY_COMPATIBLE": "1"})
+    monkeypatch.setattr("rich.console.Console._environ", {"FORCE_COLOR": "1", "TERM": "xterm"})
     assert "\x1b[1;32mStripes." in cli("inspect", data_file, "--model", plm_folder, "--start", 5)
 
 

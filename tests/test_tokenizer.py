@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import unicodedata
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -101,6 +102,7 @@ def test_batches_equal_the_fast_tokenizer(llama3, fast, pairs, paired, sides, op
     assert results[0] == results[1]
 
 
+@pytest.mark.skipif(version("tokenizers") == "0.23.2", reason="that release loses all windows after the second")
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("truncation", ["only_first", "only_second"])
 def test_overflowing_windows_equal_the_fast_tokenizer(llama3, fast, side, truncation):

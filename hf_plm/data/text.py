@@ -16,7 +16,7 @@ from fsspec.utils import infer_compression
 
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.cache import warn_about_source
-from hf_plm.errors import DataError, quoted
+from hf_plm.errors import DataError
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
@@ -28,8 +28,8 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # Free detection is too often wrong.
 _SET_ENCODING = "Save the whole file as UTF-8, or name its encoding with the setting encoding, such as cp1252 or gbk."
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# UTF-8's accents and punctuation, or a word in another script.
-_NOT_WINDOWS_1252 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|[\x80-\xff]{4}")
+# The common characters of UTF-8, or a word in another script.
+_NOT_WINDOWS_1252 = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
 _CHUNK = 2**18
 
 
@@ -96,16 +96,13 @@ def open_text(path: Path, name: str, encoding: str | None = None) -> Iterator[IO
 
 def _encoding_of(path: Path, name: str) -> str:
     sample = next((chunk for chunk in _chunks(path) if b"\0" in chunk or not chunk.isascii()), b"")
-    matches = from_bytes(sample, cp_isolation=_ENCODINGS)
-    # Its ranking puts some valid UTF-8, such as a file of emoji, below Windows-1252.
-    names = [match.encoding for match in matches]
-    if "utf_8" in names or not names:
+    names = [match.encoding for match in from_bytes(sample, cp_isolation=_ENCODINGS)]
+    # It ranks some valid UTF-8, such as a file of emoji, below Windows-1252, which almost any bytes pass for.
+    if names[:1] == ["cp1252"] and any(map(_NOT_WINDOWS_1252.search, _chunks(path))):
+        names = []
+    if not names or "utf_8" in names:
         return "utf_8"
     if names[0] == "cp1252":
-        if stray := next(filter(None, map(_NOT_WINDOWS_1252.search, _chunks(path))), None):
-            near = stray.string[max(stray.start() - 20, 0) : stray.end() + 20]
-            problem = f"the file is not all UTF-8, and does not look like Windows-1252: it holds {quoted(near)}"
-            raise DataError(problem, _SET_ENCODING, cause="unknown encoding", origin=name)
         warn_about_source(
             f"{name} is not UTF-8, so it is read as Windows-1252. If its letters look wrong, set encoding."
         )
