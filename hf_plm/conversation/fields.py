@@ -7,7 +7,7 @@ a key that no reader knows cannot be passed over in silence.
 import json
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -57,7 +57,7 @@ class Fields:
         self._children: list[Fields] = []
         self._others: list[UnusedKey] = []  # keys that no reader can reach
         for key, value in given.items():
-            if not is_missing(value):
+            if type(value) is str or not is_missing(value):
                 name = normalize_key(key)
                 if name in self._values:  # Of `Answer` and `answer`, the last is read.
                     self._others.append(self._unused(name))
@@ -83,6 +83,9 @@ class Fields:
             if name in self._values:
                 return name
         return None
+
+    def find_all(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._values]
 
     def peek(self, name: str) -> object:
         """A key's value, which does not count as used."""
@@ -124,11 +127,13 @@ class Fields:
 
     def unused(self) -> list[UnusedKey]:
         """The keys, at any depth, that hold something that was not taken."""
-        keys = self._others + [self._unused(name) for name in self._values if name not in self._taken]
-        keys = [key for key in keys if not is_empty(key.value)]
+        keys = []
+        if self._others or not self._taken.issuperset(self._values):
+            keys = self._others + [self._unused(name) for name in self._values if name not in self._taken]
+            keys = [key for key in keys if not is_empty(key.value)]
         for child in self._children:
             keys += child.unused()
-        return [key._replace(is_in_prompt=True) for key in keys] if self.is_in_prompt else keys
+        return [key._replace(is_in_prompt=True) for key in keys] if keys and self.is_in_prompt else keys
 
     def _unused(self, name: str) -> UnusedKey:
         return UnusedKey(self._path + self._spellings[name], self._values[name])

@@ -70,8 +70,8 @@ def parse_message(message: Fields, index: int) -> ParsedMessage:
     if role == "assistant":
         return ParsedMessage(role, parts, _has_loss(message, label))
     message.is_in_prompt = True
-    for name in _LOSS_FLAGS:
-        if name in message and as_flag(message.peek(name)) is False:  # Only answers ever have loss.
+    for name in message.find_all(_LOSS_FLAGS):
+        if as_flag(message.peek(name)) is False:  # Only answers ever have loss.
             message.take(name)
     return ParsedMessage(role, parts)
 
@@ -149,13 +149,13 @@ def with_clip(part: MediaPart, fields: Fields) -> MediaPart:
 
 def _has_loss(message: Fields, label: str) -> bool:
     has_loss = True
-    for name in _LOSS_FLAGS:
-        if name in message:
-            value = message.take(name)
-            weight = as_flag(value)
-            if weight is None and as_number(value, f"{name} of {label}") not in (0, 1):
-                raise bad_value(f"{name} of {label}", value, "0 or 1; other weights are not supported")
-            has_loss &= bool(as_number(value, name)) if weight is None else weight
+    for name in message.find_all(_LOSS_FLAGS):
+        value = message.take(name)
+        weight = as_flag(value)
+        number = as_number(value, f"{name} of {label}") if weight is None else weight
+        if number not in (0, 1):
+            raise bad_value(f"{name} of {label}", value, "0 or 1; other weights are not supported")
+        has_loss = has_loss and bool(number)
     return has_loss
 
 

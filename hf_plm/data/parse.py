@@ -159,8 +159,8 @@ class RowParser:
 
 def _conversation(row: Fields, origin: str, media_root: str) -> tuple[str, Conversation]:
     """The name of the row's shape, and what it says."""
-    for name in ("audio", "audios"):
-        if name in row and media_list(row.take(name)):
+    for name in row.find_all(("audio", "audios")):
+        if media_list(row.take(name)):
             raise audio_error(f"the row has the {name} {quoted(row.peek(name))}")
     refuse_tools(row)
     shape = shape_of(row)

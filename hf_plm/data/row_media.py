@@ -26,6 +26,8 @@ _TAG_WITH_SOURCE = re.compile(r"<(img|video)>([^<>\n]+)</\1>")  # as in Qwen-VL
 
 def with_own_media(message: ParsedMessage, fields: Fields) -> ParsedMessage:
     """Add the media that a message lists beside its content, as Ollama's do."""
+    if not fields.find("images", "image", "videos", "video"):
+        return message
     own = []
     for kind in MEDIA_COLUMNS:
         if parts := _parts_in(fields, (f"{kind}s", kind), kind):
@@ -49,7 +51,7 @@ def match_media(
                 parts.append(part)
     media = []
     for kind, column in _media_in_columns(row).items():
-        for part in _fill_parts(row, [part for part in parts if part.kind == kind], column):
+        for part in _fill_parts(row, [part for part in parts if part.kind == kind], column) if parts else column:
             item = as_media(part.source, kind, media_root)
             if kind == "video":
                 clip, boxes = with_clip(part, row), as_bbox_map(row.take("bbox_map") or {})
@@ -63,8 +65,8 @@ def match_media(
 
 def _parts_in(fields: Fields, names: tuple[str, ...], kind: MediaKind) -> list[MediaPart]:
     """The media under the first of these keys that holds any."""
-    for name in names:
-        if name in fields and (items := media_list(fields.take(name))):
+    for name in fields.find_all(names):
+        if items := media_list(fields.take(name)):
             if kind == "video" and all(map(is_frame, items)) and items != [fields.peek(name)]:
                 return [MediaPart(kind, items)]
             return [_as_part(fields, name, item, kind) for item in items]
@@ -101,9 +103,11 @@ def _media_in_columns(row: Fields) -> dict[MediaKind, list[MediaPart]]:
 
 def _split_at_sources(message: ParsedMessage) -> ParsedMessage:
     """Make a part of each `<img>a.png</img>`."""
+    if not any(isinstance(part, str) and "</" in part for part in message.parts):
+        return message
     parts: list[str | MediaPart] = []
     for part in message.parts:
-        if not isinstance(part, str) or "</" not in part:
+        if not isinstance(part, str):
             parts.append(part)
             continue
         start = 0

@@ -152,7 +152,7 @@ def shape_of(row: Fields) -> Shape:
 
 def with_system_text(row: Fields, messages: list[ParsedMessage]) -> list[ParsedMessage]:
     """A system message among the messages wins over the row's."""
-    names = [name for name in SYSTEM_TEXTS if name in row and not is_empty(row.peek(name))]
+    names = [name for name in row.find_all(SYSTEM_TEXTS) if not is_empty(row.peek(name))]
     names = [name for name in names if name == "system" or not isinstance(row.peek(name), Number | int)]  # an id
     if not names or (messages and messages[0].role == "system"):
         return messages
