@@ -27,8 +27,9 @@ def test_every_tensor_reaches_the_device(model, processor, examples, monkeypatch
     assert batch.packing.shares_prefix == share_prefix
     attend, devices = getattr(attention, branch), []
     monkeypatch.setattr(attention, "_kernel_works", lambda *_: branch == "_in_one_kernel")
-    # Newer versions of torch ask the driver whether to use cuDNN's kernel.
-    monkeypatch.setattr("torch.nn.attention.varlen._should_use_cudnn", lambda *_, **__: False, raising=False)
+    # Newer versions of torch ask the driver whether cuDNN's kernel would serve.
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 90000)
     monkeypatch.setattr(
         attention, branch, lambda query, *others: devices.append(query.device) or attend(query, *others)
     )

@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
@@ -20,6 +21,7 @@ from transformers import GPT2Config
 from hf_plm import DataError, TrainConfig, UsageError, compose_model, load_model, prepare_dataset, train
 from hf_plm.media import remote
 from hf_plm.run_folder import remove_model
+from hf_plm.training.state import TrainingState
 
 STEPS = {"training_steps": 6, "save_every": 2, "keep_checkpoints": 9}
 
@@ -205,6 +207,20 @@ def test_copies_and_links_stay_on_one_side_and_an_overlap_is_named(config, tmp_p
     text = {"question": "q", "answer": "a"}
     train(config(data=[rows[0], text], eval_data=[rows[4], rows[2], text], sample_answers=0))
     assert "2 of the 3 held-out rows are also in the training data, or share a picture or video with it" in caplog.text
+
+
+def test_a_run_of_release_1_keeps_its_split_by_path(config, tmp_path, monkeypatch):
+    for number in range(12):
+        write_picture(tmp_path / f"{number}.png", number % 3)
+    rows = [{"image": f"{number}.png", "text": "t" * (1 + number)} for number in range(12)]
+    options = {"data": write_jsonl(tmp_path / "rows.jsonl", rows), "eval_share": 0.25, "sample_answers": 0, **STEPS}
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_plm.commands.train.TrainingState", partial(TrainingState, began_in_release=1))
+        assert train(config("whole", **options, max_tokens=9000)).metrics["rows"] == 9  # By content, it would be 8.
+    cut_short(shutil.copytree(tmp_path / "whole", tmp_path / "run"), 2)
+    (tmp_path / "run/training_rows.arrow").unlink()
+    train(config(**options, max_tokens=9000, resume=True))
+    assert losses(tmp_path / "run") == losses(tmp_path / "whole")
 
 
 def test_the_rejects_of_both_splits_are_kept(config, tmp_path):
