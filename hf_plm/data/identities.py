@@ -1,8 +1,6 @@
 """What each row is, apart from where its files lie: a digest of its content, and one of each picture or video."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset
+from datasets.utils import tqdm
 from pyarrow import feather
 
 from hf_plm.conversation import Media
@@ -28,7 +27,7 @@ _SCHEMA = pa.schema(
         "sizes": pa.list_(pa.int64()),
     }
 )
-_ROWS_AT_ONCE, _FILES_AT_ONCE = 256, 16
+_ROWS_AT_ONCE = 256
 
 
 class Identity(NamedTuple):
@@ -74,11 +73,7 @@ def _identify_rows(rows: Dataset, identity_of: Callable[[Row], Identity]) -> pa.
 
 
 def _digest_files(media: Iterable[Media]) -> pa.Table:
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:  # On a network disk, most of the time is waiting.
-        digests: list[int] = []
-        waiting = iter(media)
-        while group := list(islice(waiting, 64 * _FILES_AT_ONCE)):
-            digests += pool.map(content_digest, group)
+    digests = map(content_digest, tqdm(media, desc="Comparing files", unit=" files", delay=1))
     return pa.table({"digest": pa.array(digests, pa.int64())})
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,7 +16,7 @@ from hf_plm.errors import DataError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm"})
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".flv", ".wmv"})
-_SAMPLE_BYTES, _SAMPLES = 4096, 4
+_HEAD_BYTES, _SAMPLE_BYTES = 2**15, 2**12
 _UNCOMPRESSED = (b"BM", b"II", b"MM", b"P5", b"P6")
 
 
@@ -80,21 +80,30 @@ def natural_order(path: Path) -> list[str | int]:
 
 
 def content_digest(media: Media) -> int:
-    """Equal for copies of one picture or video, and 0 for one that is not there. A compressed file is sampled."""
+    """Equal for copies of a picture or video, and 0 for a missing one. Runs store it, so it may not change."""
     digest = xxhash.xxh3_64()
     try:
         for file in frame_files(media) or [media]:
             with open_media(file) as stream:
-                is_raw = stream.read(2) in _UNCOMPRESSED  # Much of such a file may be the same in every picture.
-                size = stream.seek(0, io.SEEK_END)
-                digest.update(b"%d;" % size)
-                stride = _SAMPLE_BYTES if is_raw else max(size // _SAMPLES, _SAMPLE_BYTES)
-                for start in (*range(0, size, stride), max(size - _SAMPLE_BYTES, 0)):
-                    stream.seek(start)
-                    digest.update(stream.read(_SAMPLE_BYTES))
+                for piece in _samples(stream):
+                    digest.update(piece)
     except (DataError, OSError):
         return 0
     return (digest.intdigest() >> 1) | 1  # 63 bits, to fit an int64
+
+
+def _samples(stream: BinaryIO) -> Iterator[bytes]:
+    yield (head := stream.read(_HEAD_BYTES))
+    if len(head) < _HEAD_BYTES:
+        return
+    if head.startswith(_UNCOMPRESSED):  # Much of such a file may be the same in every picture.
+        yield stream.read()
+        return
+    size = stream.seek(0, io.SEEK_END)
+    yield b"%d" % size
+    for start in (size // 2, size - _SAMPLE_BYTES):
+        stream.seek(start)
+        yield stream.read(_SAMPLE_BYTES)
 
 
 def unreadable(media: Media, reason: object) -> DataError:
