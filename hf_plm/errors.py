@@ -110,6 +110,10 @@ def plural(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def format_size(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
+
+
 def first_few(names: list[str], limit: int = 5) -> str:
     shown = ", ".join(names[:limit])
     return f"{shown}, …" if len(names) > limit else shown

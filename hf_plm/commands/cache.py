@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_plm.commands.configs import CacheConfig
 from hf_plm.data.cache import INFO_FILE, cache_folder, downloads_folder
-from hf_plm.errors import escape
+from hf_plm.errors import escape, format_size
 from hf_plm.storage import read_json_file
 
 
@@ -15,11 +15,11 @@ def run(config: CacheConfig) -> int:
     sizes = _sizes_by_source(folder)
     if config.clear:
         shutil.rmtree(folder)
-        print(escape(f"Deleted {_in_words(sizes.total())} in {folder}."))
+        print(escape(f"Deleted {format_size(sizes.total())} in {folder}."))
         return 0
-    print(escape(f"{folder} holds {_in_words(sizes.total())}. hf-plm cache --clear deletes it."))
+    print(escape(f"{folder} holds {format_size(sizes.total())}. hf-plm cache --clear deletes it."))
     for name, size in (+sizes).most_common():
-        print(escape(f"{_in_words(size):>12}  {name}"))
+        print(escape(f"{format_size(size):>12}  {name}"))
     return 0
 
 
@@ -35,7 +35,3 @@ def _sizes_by_source(folder: Path) -> Counter[str]:
         files = entry.rglob("*") if entry.is_dir() else [entry]
         sizes[names.get(entry, "other files")] += sum(file.stat().st_size for file in files if file.is_file())
     return sizes
-
-
-def _in_words(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

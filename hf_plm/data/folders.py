@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hf_plm.data.cache import warn_about_source
 from hf_plm.data.sources import DATA_FILE, is_prepared, require_no_split
 from hf_plm.errors import DataError, first_few, plural
-from hf_plm.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, natural_order
+from hf_plm.media.files import MEDIA_SUFFIXES, natural_order
 
 _SPLIT = re.compile(r"(?<![a-z])(train|training|test|testing|validation|valid|val|dev|eval)(?:set|data)?(?![a-z])")
 _SIDECAR_SUFFIXES = (".txt", ".caption", ".cls", ".json")
@@ -29,9 +29,9 @@ def folder_content(folder: Path, split: str | None) -> FolderContent:
     media: list[Path] = []
     others: list[Path] = []
     for path in sorted(_files_in(folder)):
-        (media if path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES else others).append(path)
-    groups = {path.with_suffix(""): [path] for path in media} if others else {}
-    sidecars = {path for path in others if path.suffix.lower() in _SIDECAR_SUFFIXES and path.with_suffix("") in groups}
+        (media if path.suffix.lower() in MEDIA_SUFFIXES else others).append(path)
+    stems = {path.with_suffix("") for path in media}
+    sidecars = {path for path in others if path.suffix.lower() in _SIDECAR_SUFFIXES and path.with_suffix("") in stems}
     data = [path for path in others if DATA_FILE.fullmatch(path.name) and not _SPREADSHEET.fullmatch(path.name)]
     if sidecars and sidecars >= set(data):
         texts: dict[Path, list[Path]] = {}
@@ -76,7 +76,7 @@ def _of_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:
 
 def _split_named_in(path: Path) -> str | None:
     """The last split in a path decides, so a data file's name wins over its folder's. A picture's name says nothing."""
-    is_media = path.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    is_media = path.suffix.lower() in MEDIA_SUFFIXES
     names = _SPLIT.findall(str(path.parent if is_media else path).lower())
     return names[-1] if names else None
 

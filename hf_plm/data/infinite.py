@@ -49,6 +49,7 @@ class InfiniteSources:
         ]
         if not all(self._shards):
             raise no_rows("the stream")
+        self.may_download = any(shard.fetch for shards in self._shards for shard in shards)
 
     def _has_rows(self, shard: Shard) -> bool:
         """An empty file would starve its reader."""
@@ -67,10 +68,6 @@ class InfiniteSources:
         for shards in self._shards:
             for shard in shards[:_SHARDS_SAMPLED]:
                 yield from islice(shard.read(self.parser.known_columns), _ROWS_SAMPLED)
-
-    @property
-    def may_download(self) -> bool:
-        return any(shard.fetch for shards in self._shards for shard in shards)
 
     def warn_of_unseen_columns(self) -> None:
         """Not an error, as it is for stored data: they may be in files that are still to come."""

@@ -15,7 +15,7 @@ from hf_plm.conversation.fields import as_text, is_missing
 from hf_plm.data.json_rows import Number
 from hf_plm.data.values import parse_cell
 from hf_plm.errors import DataError, bad_value, quoted
-from hf_plm.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from hf_plm.media.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from hf_plm.media.images import to_upright_rgb
 from hf_plm.media.remote import is_url
 
@@ -49,7 +49,7 @@ def kind_of(value: object) -> MediaKind | None:
     if isinstance(value, str):
         if value.startswith(("data:image/", "data:video/")):
             return "image" if value.startswith("data:image/") else "video"
-        if len(value) <= _LONGEST_PATH and (suffix := suffix_of(value)) in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+        if len(value) <= _LONGEST_PATH and (suffix := suffix_of(value)) in MEDIA_SUFFIXES:
             return "image" if suffix in IMAGE_SUFFIXES else "video"
         value = base64.b64decode(value[:48]) if _BASE64.fullmatch(value) else None
     if isinstance(value, bytes) and (_STILL_PICTURE.match(value) or _MOVING_PICTURE.match(value)):

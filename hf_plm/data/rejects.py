@@ -14,7 +14,7 @@ from datasets import Dataset
 from hf_plm.data.columns import column
 from hf_plm.data.sources import no_rows
 from hf_plm.errors import DataError, plural, require_choice
-from hf_plm.storage import JsonDict, read_json_lines, write_atomically
+from hf_plm.storage import JsonDict, atomic_file, read_json_lines
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +93,9 @@ def _as_error(record: JsonDict) -> DataError:
 def write_rejects(path: Path, stage: str, errors: Iterable[DataError]) -> None:
     """Replace this stage's lines in a rejects file, and keep those of other stages."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    kept = [json.dumps(record) + "\n" for record in read_json_lines(path) if record.get("stage") != stage]
-    write_atomically(path, "".join([*kept, *(reject_line(error, stage) for error in errors)]))
+    with atomic_file(path) as partial, partial.open("w", encoding="utf-8") as stream:
+        stream.writelines(json.dumps(record) + "\n" for record in read_json_lines(path) if record.get("stage") != stage)
+        stream.writelines(reject_line(error, stage) for error in errors)
 
 
 def log_summary(name: str, prepared: Prepared, rejects: Path, is_held_out: bool = False) -> None:

@@ -9,7 +9,7 @@ from typing import IO, Any, Self
 from hf_plm.data.json_rows import parse_json
 from hf_plm.data.text import Record, check_decoded, format_origin
 from hf_plm.errors import DataError
-from hf_plm.media.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from hf_plm.media.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from hf_plm.storage import JsonDict
 
 _AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".ogg", ".m4a")
@@ -80,7 +80,7 @@ def _row(files: Mapping[str, tuple[str, bytes | Path | None]], encoding: str) ->
         suffix = "." + ending.rpartition(".")[2].lower()
         if content is None:
             raise DataError(f"{path!r} is a link", "Make the archive again, with tar --dereference --hard-dereference.")
-        if suffix in IMAGE_SUFFIXES | VIDEO_SUFFIXES or isinstance(content, Path):
+        if suffix in MEDIA_SUFFIXES or isinstance(content, Path):
             value = {"bytes": content, "path": path} if isinstance(content, bytes) else content
             media["images" if suffix in IMAGE_SUFFIXES else "videos"][PurePosixPath(path).name] = value
         elif suffix == ".json":

@@ -16,6 +16,7 @@ from hf_plm.errors import DataError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm"})
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".flv", ".wmv"})
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 _HEAD_BYTES, _SAMPLE_BYTES = 2**15, 2**12
 _UNCOMPRESSED = (b"BM", b"II", b"MM", b"P5", b"P6")
 

@@ -5,13 +5,13 @@ import time
 from functools import cache
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import httpx
 import xxhash
 
 from hf_plm.conversation import Media
 from hf_plm.errors import DataError
+from hf_plm.storage import atomic_file
 
 _TIMEOUT_SECONDS = 30
 _SECONDS_BEFORE_RETRIES = (0.5, 2)
@@ -65,16 +65,13 @@ def fetch(media: Media, folder: Path) -> Media:
     target = folder / xxhash.xxh3_128_hexdigest(key.encode())
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"partial-{uuid4().hex}"
         try:
-            _download(media, partial)
-            partial.replace(target)
+            with atomic_file(target) as partial:
+                _download(media, partial)
         except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
             raise DataError(
                 f"the {media.name} could not be fetched ({error})", "Check the address.", cause="failed download"
             ) from None
-        finally:
-            partial.unlink(missing_ok=True)
     return media._replace(path=str(target))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from hf_plm.errors import UsageError
-from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, list_checkpoints
+from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, WEIGHT_FILES, list_checkpoints
 from hf_plm.storage import file_checksum
 from hf_plm.training.state import TrainingState, is_intact
 
@@ -83,9 +83,8 @@ def _damage_without_checksums(folder: Path) -> str | None:
 
 def _cut_weights(folder: Path) -> str | None:
     """A safetensors file's header gives its length."""
-    for path in sorted(
-        [*folder.glob("model.safetensors"), *folder.glob("model-*-of-*"), *folder.glob("adapter_model.*")]
-    ):
+    patterns = [pattern for pattern in (*WEIGHT_FILES, "adapter_model.safetensors") if pattern.endswith(".safetensors")]
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         try:
             safe_open(path, "pt")
         except (OSError, SafetensorError) as error:

@@ -10,7 +10,7 @@ from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneratio
 
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.config import TrainConfig, parse_memory, required
-from hf_plm.errors import UsageError, plural
+from hf_plm.errors import UsageError, format_size, plural
 from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.models.compose import composed_config
 from hf_plm.models.load import load_config, no_model_in
@@ -117,10 +117,6 @@ def _choose(memory: MemoryModel, limit: int) -> Checkpointing:
     return next((choice for choice in choices if memory.peak(choice) <= limit), most)
 
 
-def _size(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
-
-
 def _describe(memory: MemoryModel, checkpointing: Checkpointing, limit: int) -> str:
     shape, workload = memory.shape, memory.workload
     choice = "off"
@@ -130,14 +126,16 @@ def _describe(memory: MemoryModel, checkpointing: Checkpointing, limit: int) -> 
             choice += f" and {checkpointing.vision} of {shape.vision.blocks} vision layers"
     source = "max_memory" if memory.config.max_memory else "free"
     return (
-        f"Activation checkpointing: {choice}. Estimated peak memory: {_size(memory.peak(checkpointing))} "
-        f"of {_size(limit)} ({source}), "
+        f"Activation checkpointing: {choice}. Estimated peak memory: {format_size(memory.peak(checkpointing))} "
+        f"of {format_size(limit)} ({source}), "
         f"for a microbatch of {workload.tokens:,} tokens and {plural(workload.tiles, 'tile')}."
     )
 
 
 def _too_large(memory: MemoryModel, limit: int) -> str:
-    problem = f"The run needs an estimated {_size(memory.peak(_choose(memory, limit)))}, and has {_size(limit)}."
+    problem = (
+        f"The run needs an estimated {format_size(memory.peak(_choose(memory, limit)))}, and has {format_size(limit)}."
+    )
     remedies = []
     for flags, changes in _cheaper_settings(memory.config):
         changed = replace(memory, config=replace(memory.config, **changes))
