@@ -16,7 +16,7 @@ import hf_plm
 from hf_plm import read_conversations
 from hf_plm.cli import COMMANDS
 from hf_plm.cli.arguments import parse_settings, shipped_configs
-from hf_plm.config import flag
+from hf_plm.config.base import flag
 
 ROLES = ("bos_token", "eos_token", "image_token")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn, get_args
 
 import yaml
 
-from hf_plm.config import Config, Data, flag
+from hf_plm.config.base import Config, Data, flag
 from hf_plm.errors import UsageError, quoted, suggestion
 from hf_plm.run_folder import CONFIG_FILE
 from hf_plm.storage import parse_yaml

@@ -6,7 +6,8 @@ Callers from Python meet the same checks where the data, model or folder is open
 from pathlib import Path
 
 from hf_plm.commands.configs import CheckConfig, ConvertConfig, GenerateConfig, PrepareConfig
-from hf_plm.config import Config, Data, DataConfig, TrainConfig, required
+from hf_plm.config import DataConfig, TrainConfig
+from hf_plm.config.base import Config, Data, required
 from hf_plm.data.sources import parse_sources
 from hf_plm.errors import UsageError
 from hf_plm.hub import find_file

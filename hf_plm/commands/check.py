@@ -3,7 +3,7 @@
 import json
 
 from hf_plm.commands.configs import CheckConfig
-from hf_plm.config import required
+from hf_plm.config.base import required
 from hf_plm.data.read import read_rows
 from hf_plm.data.sources import ReadOptions, parse_sources
 from hf_plm.errors import DataError

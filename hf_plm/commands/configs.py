@@ -8,12 +8,11 @@ from hf_plm.config import (
     PRECISION_HELP,
     PRECISIONS,
     SAVE_DTYPES,
-    Config,
     DataConfig,
     ModelConfig,
     OnErrorConfig,
-    setting,
 )
+from hf_plm.config.base import Config, setting
 
 
 @dataclass(kw_only=True)

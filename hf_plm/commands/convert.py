@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hf_plm.commands.configs import ConvertConfig
-from hf_plm.config import required
+from hf_plm.config.base import required
 from hf_plm.errors import escape
 from hf_plm.models.convert import convert
 

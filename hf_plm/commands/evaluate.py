@@ -17,7 +17,8 @@ from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import BatchBudget
-from hf_plm.config import EvaluateConfig, required
+from hf_plm.config import EvaluateConfig
+from hf_plm.config.base import required
 from hf_plm.data.columns import column
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.rejects import write_rejects

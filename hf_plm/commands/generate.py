@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer, PerceptionLMForConditionalGeneration, TextStreamer
 
 from hf_plm.commands.configs import GenerateConfig
-from hf_plm.config import required
+from hf_plm.config.base import required
 from hf_plm.conversation import Conversation
 from hf_plm.data.files import list_shards
 from hf_plm.data.findings import Findings, describe_unused

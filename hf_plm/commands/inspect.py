@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from hf_plm.commands.configs import InspectConfig
-from hf_plm.config import required
+from hf_plm.config.base import required
 from hf_plm.conversation import conversations_in
 from hf_plm.data.columns import column
 from hf_plm.data.prepare import encode_rows

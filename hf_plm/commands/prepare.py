@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hf_plm.commands.configs import PrepareConfig
-from hf_plm.config import required
+from hf_plm.config.base import required
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.prepared_folder import save_prepared
 from hf_plm.data.sources import ReadOptions, parse_sources

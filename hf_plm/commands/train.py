@@ -14,7 +14,8 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 
 from hf_plm.batching.batch import Batch
-from hf_plm.config import TASKS, TrainConfig, required
+from hf_plm.config import TASKS, TrainConfig
+from hf_plm.config.base import required
 from hf_plm.errors import DataError, UsageError, escape
 from hf_plm.models.adapters import load_adapter
 from hf_plm.models.precision import DTYPES

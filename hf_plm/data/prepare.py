@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset, Features
 
-from hf_plm.config import Data
+from hf_plm.config.base import Data
 from hf_plm.conversation import Media, conversations_in
 from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column, dataset_fingerprint

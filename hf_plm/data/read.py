@@ -14,7 +14,7 @@ import pyarrow as pa
 from datasets import Dataset
 from filelock import FileLock
 
-from hf_plm.config import Data
+from hf_plm.config.base import Data
 from hf_plm.data.cache import INFO_FILE, cache_folder, cache_key, record_warnings, warn_about_source
 from hf_plm.data.columns import dataset_fingerprint
 from hf_plm.data.files import list_shards

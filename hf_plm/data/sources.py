@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from hf_plm.config import Data, DataConfig, EvaluateConfig, OnErrorConfig, require_encoding
+from hf_plm.config import DataConfig, EvaluateConfig, OnErrorConfig, require_encoding
+from hf_plm.config.base import Data
 from hf_plm.data.cache import warn_about_source
 from hf_plm.errors import DataError, UsageError, quoted
 from hf_plm.processes import is_main_process

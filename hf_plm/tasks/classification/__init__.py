@@ -22,7 +22,8 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from hf_plm.batching.samplers import TokenBudgetSampler
-from hf_plm.config import TrainConfig, required
+from hf_plm.config import TrainConfig
+from hf_plm.config.base import required
 from hf_plm.data.columns import columns_fingerprint
 from hf_plm.data.identities import Identity, identify
 from hf_plm.data.media_values import as_media

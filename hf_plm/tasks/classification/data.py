@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset
 
-from hf_plm.config import TrainConfig, required
+from hf_plm.config import TrainConfig
+from hf_plm.config.base import required
 from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column
 from hf_plm.data.findings import describe_unused

@@ -16,7 +16,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from hf_plm.batching.batch import Batch
 from hf_plm.batching.samplers import BatchBudget, TokenBudgetSampler
 from hf_plm.batching.sequences import SequenceCollator
-from hf_plm.config import TrainConfig, required
+from hf_plm.config import TrainConfig
+from hf_plm.config.base import required
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.data.columns import columns_fingerprint, list_lengths
 from hf_plm.data.identities import Identity, identify

@@ -10,7 +10,7 @@ from datasets import Dataset, Features, List, Value
 from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase
 
-from hf_plm.config import Data
+from hf_plm.config.base import Data
 from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import list_lengths
 from hf_plm.data.rejects import drop_failed_rows, log_summary, nothing_usable, reject_line

@@ -17,7 +17,7 @@ from hf_plm.batching.loader import StepLoader
 from hf_plm.batching.planning import Step, mixed_rows
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.batching.stream import StreamLoader
-from hf_plm.config import required
+from hf_plm.config.base import required
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.column_mapping import COLUMNS

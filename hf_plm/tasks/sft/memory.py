@@ -9,7 +9,8 @@ import torch
 from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
-from hf_plm.config import TrainConfig, parse_memory, required
+from hf_plm.config import TrainConfig, parse_memory
+from hf_plm.config.base import required
 from hf_plm.errors import UsageError, format_size, plural
 from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.models.compose import composed_config
