@@ -12,12 +12,12 @@ from PIL import Image
 
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
-from hf_plm.data.column_mapping import COLUMNS
-from hf_plm.data.json_rows import parse_json
 from hf_plm.data.parse import RowParser
 from hf_plm.data.sources import ReadOptions
 from hf_plm.data.text import Record
 from hf_plm.processor.example import Example
+from hf_plm.rows.column_mapping import COLUMNS
+from hf_plm.rows.text_values import parse_json
 
 CLEAN = {"image": "coffee.jpg", "conversations": turns("<image>\nWhat?", "A mug.")}
 ANSWER = {"role": "assistant", "content": "A mug."}

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from hf_plm import DataError, EvaluateConfig, evaluate, generate, prepare_dataset, read_conversations, train
 from hf_plm.conversation import Media
-from hf_plm.data.column_mapping import COLUMNS
 from hf_plm.data.parse import RowParser
 from hf_plm.data.sources import ReadOptions
 from hf_plm.data.text import Record
 from hf_plm.media.video import open_video
 from hf_plm.processor.example import Example
+from hf_plm.rows.column_mapping import COLUMNS
 
 QA = {"question": "What?", "answer": "A mug."}
 PICTURED = {"image": "coffee.jpg", **QA}

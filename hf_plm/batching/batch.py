@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from hf_plm.data.findings import Findings
 from hf_plm.errors import DataError, UsageError
+from hf_plm.rows.findings import Findings
 
 
 @dataclass(kw_only=True)

@@ -13,13 +13,13 @@ from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.loader import LoaderState, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.data.files import Shard
-from hf_plm.data.findings import Findings
 from hf_plm.data.infinite import Cursor, InfiniteSources
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.data.text import Record
 from hf_plm.errors import DataError, UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
+from hf_plm.rows.findings import Findings
 from hf_plm.storage import JsonDict
 
 _MAX_EMPTY_BUFFERS = 10

@@ -11,7 +11,6 @@ from hf_plm.commands.configs import GenerateConfig
 from hf_plm.config.base import required
 from hf_plm.conversation import Conversation
 from hf_plm.data.files import list_shards
-from hf_plm.data.findings import Findings, describe_unused
 from hf_plm.data.parse import RowParser
 from hf_plm.data.sources import DataSource, ReadOptions
 from hf_plm.decoding import masked_decode
@@ -19,6 +18,7 @@ from hf_plm.errors import DataError, UsageError, escape, require_at_least
 from hf_plm.generation.answers import encode_prompts, generate_answers
 from hf_plm.models.precision import DTYPES, fast_products, resolve_precision
 from hf_plm.processor import PLMProcessor
+from hf_plm.rows.findings import Findings, describe_unused
 from hf_plm.storage import PathLike
 from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.tasks.masked_lm import is_masked_model, load_masked_model

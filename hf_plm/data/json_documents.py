@@ -8,9 +8,9 @@ from typing import IO
 
 from hf_plm.data.cache import warn_about_source
 from hf_plm.data.json_rows import ValueReader
-from hf_plm.data.media_values import kind_of
 from hf_plm.data.text import KnownColumns, Record, format_origin
 from hf_plm.errors import DataError, plural, quoted
+from hf_plm.rows.media_values import kind_of
 from hf_plm.storage import JsonDict
 
 _SHORT_LIST = 100

@@ -5,36 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from hf_plm.data.text import MAX_ROW_CHARACTERS, Record, check_decoded, format_origin, row_too_large
-from hf_plm.errors import DataError, quoted
-
-MAX_NESTING = 100
+from hf_plm.data.text import Record, format_origin
+from hf_plm.errors import DataError
+from hf_plm.rows.text_values import (
+    DECODER,
+    MAX_ROW_CHARACTERS,
+    broken_json,
+    check_limits,
+    parse_json,
+    row_too_large,
+    too_deep,
+)
 
 _CHUNK = 2**18
 _BLANK = re.compile(r"[\s\ufeff]*")
-
-
-class Number(str):
-    """A JSON number, as its text: `1.50` is not `1.5` when it is an answer."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-# pandas writes a missing value as NaN.
-_DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
-
-
-def parse_json(text: str) -> object:
-    try:
-        value = _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise _broken(error, "Mend the JSON, or remove the row.") from None
-    except RecursionError:
-        raise _too_deep() from None
-    return _check_limits(value, text)
 
 
 def json_rows(stream: IO[str], name: str) -> Iterator[Record]:
@@ -94,7 +78,7 @@ class ValueReader:
             except DataError as error:
                 raise error.at(format_origin(self._name, row, self.line)) from None
             try:
-                value = _check_limits(value, text)
+                value = check_limits(value, text)
             except DataError as error:
                 value = error
             yield Record(format_origin(self._name, row), row, value)
@@ -138,12 +122,14 @@ class ValueReader:
 
     def _expect(self, mark: str) -> None:
         if self._peek() != mark:
-            raise _broken(json.JSONDecodeError(f"Expecting {mark!r}", self._buffer, self._position), "Mend the JSON.")
+            raise broken_json(
+                json.JSONDecodeError(f"Expecting {mark!r}", self._buffer, self._position), "Mend the JSON."
+            )
         self._position += 1
 
     def _next_value(self) -> object:
         self._peek()
-        return _check_limits(*self._value())
+        return check_limits(*self._value())
 
     def _fill(self) -> bool:
         """Drop what was used, and read at least as much again as is left."""
@@ -163,9 +149,9 @@ class ValueReader:
     def _value(self) -> tuple[object, str]:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._position)
+                value, end = DECODER.raw_decode(self._buffer, self._position)
             except RecursionError:
-                raise _too_deep() from None
+                raise too_deep() from None
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
                 if may_go_on and len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
@@ -173,35 +159,7 @@ class ValueReader:
                 if may_go_on and self._fill():
                     continue
                 self._position = error.pos
-                raise _broken(error, "Mend the JSON; no row after it can be found until then.") from None
+                raise broken_json(error, "Mend the JSON; no row after it can be found until then.") from None
             if end < len(self._buffer) or not self._fill():
                 start, self._position = self._position, end
                 return value, self._buffer[start:end]
-
-
-def _check_limits(value: object, text: str) -> object:
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise row_too_large()
-    check_decoded(text)
-    # Counting brackets is quick, and spares most rows the walk through their levels.
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        level = [value]
-        for _ in range(MAX_NESTING):
-            children = (
-                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-            )
-            level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if level:
-            raise _too_deep()
-    return value
-
-
-def _broken(error: json.JSONDecodeError, remedy: str) -> DataError:
-    near = quoted(error.doc[max(error.pos - 30, 0) : error.pos + 30])
-    return DataError(f"the JSON is broken ({error.msg.removesuffix(' at')}, near {near})", remedy, cause="broken JSON")
-
-
-def _too_deep() -> DataError:
-    return DataError(
-        f"the JSON is nested past the limit of {MAX_NESTING} levels", "Flatten it.", cause="nested too deeply"
-    )

@@ -11,12 +11,16 @@ from hf_plm.conversation import Conversation, Media, Message
 from hf_plm.conversation.fields import Fields, as_text
 from hf_plm.conversation.messages import MediaPart, audio_error, with_clip
 from hf_plm.data.cache import downloads_folder
-from hf_plm.data.column_mapping import COLUMNS, ColumnMapping
 from hf_plm.data.files import Shard
-from hf_plm.data.media_values import as_media, media_list
-from hf_plm.data.row_boxes import as_regions, read_boxes
-from hf_plm.data.row_media import match_media
-from hf_plm.data.shapes import (
+from hf_plm.data.sources import ReadOptions
+from hf_plm.data.text import KnownColumns, Record
+from hf_plm.errors import DataError, bad_value, quoted
+from hf_plm.media.remote import fetch, is_url, needs_opt_in
+from hf_plm.rows.boxes import as_regions, read_boxes
+from hf_plm.rows.column_mapping import COLUMNS, ColumnMapping
+from hf_plm.rows.media import match_media
+from hf_plm.rows.media_values import as_media, media_list
+from hf_plm.rows.shapes import (
     CAPTION,
     PAIR_COLUMNS,
     QUESTION_ANSWER,
@@ -28,12 +32,8 @@ from hf_plm.data.shapes import (
     shape_of,
     with_system_text,
 )
-from hf_plm.data.sources import ReadOptions
-from hf_plm.data.text import KnownColumns, Record
-from hf_plm.data.unused import Review, answer_list_warning, refuse_question_as_caption
-from hf_plm.data.values import as_bbox_map, as_list, mapping_hint, parse_cell
-from hf_plm.errors import DataError, bad_value, quoted
-from hf_plm.media.remote import fetch, is_url, needs_opt_in
+from hf_plm.rows.unused import Review, answer_list_warning, refuse_question_as_caption
+from hf_plm.rows.values import as_bbox_map, as_list, mapping_hint, parse_cell
 
 CONVERSATION_SCHEMA = pa.schema(
     {

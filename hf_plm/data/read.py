@@ -18,12 +18,12 @@ from hf_plm.config.base import Data
 from hf_plm.data.cache import INFO_FILE, cache_folder, cache_key, record_warnings, warn_about_source
 from hf_plm.data.columns import dataset_fingerprint
 from hf_plm.data.files import list_shards
-from hf_plm.data.findings import Findings, describe_unused
 from hf_plm.data.parse import CONVERSATION_SCHEMA, ParsedRow, RowParser
 from hf_plm.data.rejects import Summary, nothing_usable, read_rejects, reject_line, should_skip, write_rejects
 from hf_plm.data.shared_media import conversations_with_media, share
 from hf_plm.data.sources import DataSource, ReadOptions, require_no_split
 from hf_plm.errors import DataError
+from hf_plm.rows.findings import Findings, describe_unused
 from hf_plm.run_folder import REJECTS_FILE
 from hf_plm.storage import JsonDict, PathLike, atomic_folder, read_json_file
 

@@ -11,9 +11,10 @@ from typing import IO, Any
 
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.cache import warn_about_source
-from hf_plm.data.text import MAX_ROW_CHARACTERS, KnownColumns, Record, check_decoded, format_origin, row_too_large
-from hf_plm.data.values import mapping_hint
+from hf_plm.data.text import KnownColumns, Record, format_origin
 from hf_plm.errors import DataError, first_few, quoted
+from hf_plm.rows.text_values import MAX_ROW_CHARACTERS, check_decoded, row_too_large
+from hf_plm.rows.values import mapping_hint
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_RECORDS, _HEADER_WITHIN_CHARACTERS = 30, 2**18

@@ -6,10 +6,10 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
-from hf_plm.data.json_rows import parse_json
-from hf_plm.data.text import Record, check_decoded, format_origin
+from hf_plm.data.text import Record, format_origin
 from hf_plm.errors import DataError
 from hf_plm.media.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES
+from hf_plm.rows.text_values import check_decoded, parse_json
 from hf_plm.storage import JsonDict
 
 _AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".ogg", ".m4a")

@@ -17,17 +17,15 @@ from fsspec.utils import infer_compression
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.cache import warn_about_source
 from hf_plm.errors import DataError
+from hf_plm.rows.text_values import SET_ENCODING
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
 else:
     from backports.zstd import ZstdError
 
-MAX_ROW_CHARACTERS = 64 * 2**20
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # Free detection is too often wrong.
-_SET_ENCODING = "Save the whole file as UTF-8, or name its encoding with the setting encoding, such as cp1252 or gbk."
-_UNDECODED = re.compile("[\udc80-\udcff]")
 # The common characters of UTF-8, or a word in another script.
 _NOT_WINDOWS_1252 = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
 _CHUNK = 2**18
@@ -79,7 +77,7 @@ def file_errors(name: str) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise DataError(
-            f"the file cannot be decoded ({error})", _SET_ENCODING, cause="unknown encoding", origin=name
+            f"the file cannot be decoded ({error})", SET_ENCODING, cause="unknown encoding", origin=name
         ) from None
     except (OSError, EOFError, zlib.error, LZMAError, ZstdError) as error:
         problem = f"the file cannot be read ({getattr(error, 'strerror', None) or error})"
@@ -116,17 +114,3 @@ def _chunks(path: Path) -> Iterator[bytes]:
             while not chunk[-4:].isascii() and len(chunk) < 4 * _CHUNK and (more := stream.read(4)):
                 chunk += more
             yield bytes(chunk)
-
-
-def check_decoded(text: str) -> None:
-    if not text.isascii() and (match := _UNDECODED.search(text)):
-        problem = f"the byte 0x{ord(match[0]) - 0xDC00:02x} cannot be decoded"
-        raise DataError(problem, _SET_ENCODING, cause="unknown encoding")
-
-
-def row_too_large() -> DataError:
-    return DataError(
-        f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters",
-        "Keep large media in files, and check for a quote or bracket that is never closed.",
-        cause="row over the size limit",
-    )

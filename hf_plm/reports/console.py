@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-from hf_plm.data.findings import describe_unused
 from hf_plm.errors import escape, plural
 from hf_plm.reports.rows import RowView
+from hf_plm.rows.findings import describe_unused
 from hf_plm.storage import JsonDict
 
 _EXAMPLES_PER_CAUSE = 3

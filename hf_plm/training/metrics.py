@@ -7,9 +7,9 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from hf_plm.data.findings import Findings, describe_unused
 from hf_plm.data.rejects import read_rejects, reject_line, write_rejects
 from hf_plm.errors import DataError, escape, quoted
+from hf_plm.rows.findings import Findings, describe_unused
 from hf_plm.run_folder import METRICS_FILE, REJECTS_FILE, STOPPED_STAGE, TRAINING_STAGE, latest_values, read_metrics
 from hf_plm.storage import JsonDict, write_atomically
 from hf_plm.training.task import SampleAnswer

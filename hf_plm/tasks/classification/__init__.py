@@ -26,7 +26,6 @@ from hf_plm.config import TrainConfig
 from hf_plm.config.base import required
 from hf_plm.data.columns import columns_fingerprint
 from hf_plm.data.identities import Identity, identify
-from hf_plm.data.media_values import as_media
 from hf_plm.data.text import format_origin
 from hf_plm.errors import DataError, UsageError
 from hf_plm.hub import model_type_of
@@ -34,6 +33,7 @@ from hf_plm.media.images import normalize
 from hf_plm.models.towers import resize_positions, tower_pixels
 from hf_plm.models.weights import load_strictly, weights_fingerprint
 from hf_plm.processor.example import Row
+from hf_plm.rows.media_values import as_media
 from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import TaskContext, noise_picture
 from hf_plm.tasks.classification.collate import PictureBatch, PictureCollator

@@ -10,11 +10,11 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from hf_plm.batching.batch import Batch
-from hf_plm.data.media_values import as_media
 from hf_plm.data.text import format_origin
 from hf_plm.errors import DataError
 from hf_plm.media.images import cut_tiles, read_image
 from hf_plm.processor.example import Row
+from hf_plm.rows.media_values import as_media
 
 
 @dataclass(kw_only=True)

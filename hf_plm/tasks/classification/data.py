@@ -18,13 +18,13 @@ from hf_plm.config import TrainConfig
 from hf_plm.config.base import required
 from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column
-from hf_plm.data.findings import describe_unused
 from hf_plm.data.hub_datasets import HubDataset
 from hf_plm.data.sources import choose_split, file_version, hub_name, is_saved_dataset, matching_files, require_present
 from hf_plm.data.tar_rows import tar_rows
 from hf_plm.data.text import file_errors, open_bytes
 from hf_plm.errors import DataError, UsageError, quoted
 from hf_plm.media.files import IMAGE_SUFFIXES
+from hf_plm.rows.findings import describe_unused
 
 logger = logging.getLogger(__name__)
 

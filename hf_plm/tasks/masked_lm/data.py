@@ -15,8 +15,9 @@ from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import list_lengths
 from hf_plm.data.rejects import drop_failed_rows, log_summary, nothing_usable, reject_line
 from hf_plm.data.sources import file_version, matching_files, no_rows
-from hf_plm.data.text import check_decoded, file_errors, format_origin, open_text
+from hf_plm.data.text import file_errors, format_origin, open_text
 from hf_plm.errors import DataError, UsageError, quoted
+from hf_plm.rows.text_values import check_decoded
 from hf_plm.tasks.base import TaskContext
 
 _FEATURES = Features(input_ids=List(Value("int32")), origin=Value("string"), error=Value("string"))

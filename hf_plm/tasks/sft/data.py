@@ -20,11 +20,9 @@ from hf_plm.batching.stream import StreamLoader
 from hf_plm.config.base import required
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.conversation.fields import normalize_key
-from hf_plm.data.column_mapping import COLUMNS
 from hf_plm.data.columns import columns_fingerprint
 from hf_plm.data.identities import Identity, identify
 from hf_plm.data.infinite import InfiniteSources
-from hf_plm.data.media_values import kind_of
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.release_1 import require_read_alike
 from hf_plm.data.sources import DataSource, ReadOptions, matching_paths, parse_sources
@@ -32,6 +30,8 @@ from hf_plm.errors import UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import CONTENT_FIELDS, Example, Row
 from hf_plm.processor.visuals import Visual
+from hf_plm.rows.column_mapping import COLUMNS
+from hf_plm.rows.media_values import kind_of
 from hf_plm.storage import JsonDict
 from hf_plm.tasks.base import TaskContext, noise_picture
 from hf_plm.tasks.ledger import Part

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from hf_plm.conversation.fields import Fields, UnusedKey, normalize_key
-from hf_plm.data.choices import OPTION_LISTS
-from hf_plm.data.media_values import media_list
-from hf_plm.data.row_media import FILE_COLUMNS, MEDIA_COLUMNS
-from hf_plm.data.shapes import ANSWERS, OTHER_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
-from hf_plm.data.values import parse_cell_if_valid
 from hf_plm.errors import UsageError
+from hf_plm.rows.choices import OPTION_LISTS
+from hf_plm.rows.media import FILE_COLUMNS, MEDIA_COLUMNS
+from hf_plm.rows.media_values import media_list
+from hf_plm.rows.shapes import ANSWERS, OTHER_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
+from hf_plm.rows.values import parse_cell_if_valid
 
 COLUMNS = TEXT_COLUMNS | {
     *PAIR_COLUMNS,

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Mapping
 
 from hf_plm.conversation.fields import as_number
-from hf_plm.data.json_rows import parse_json
 from hf_plm.errors import DataError, bad_value
+from hf_plm.rows.text_values import parse_json
 
 _ITEM_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d.]++|[\]}])(\s+(?=['"\d\[{.-]))?""")
 

@@ -12,12 +12,12 @@ from PIL import Image
 
 from hf_plm.conversation import Media, MediaKind
 from hf_plm.conversation.fields import as_text, is_missing
-from hf_plm.data.json_rows import Number
-from hf_plm.data.values import parse_cell
 from hf_plm.errors import DataError, bad_value, quoted
 from hf_plm.media.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from hf_plm.media.images import to_upright_rgb
 from hf_plm.media.remote import is_url
+from hf_plm.rows.text_values import Number
+from hf_plm.rows.values import parse_cell
 
 _LONGEST_PATH = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{48}[A-Za-z0-9+/\s]*={0,2}\s*")

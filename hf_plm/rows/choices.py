@@ -8,9 +8,9 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from hf_plm.conversation.fields import Fields, as_text, is_empty, is_missing
-from hf_plm.data.json_rows import Number
-from hf_plm.data.values import as_list, parse_cell_if_valid
 from hf_plm.errors import DataError, bad_value, quoted
+from hf_plm.rows.text_values import Number
+from hf_plm.rows.values import as_list, parse_cell_if_valid
 
 OPTION_LISTS = ("options", "choices", "option", "answer_choices")
 ANSWER_INDICES = ("answer_index", "answer_idx", "correct_choice_idx")

@@ -12,11 +12,11 @@ from hf_plm.conversation.messages import (
     parse_message,
     tool_call_error,
 )
-from hf_plm.data.choices import ANSWER_INDICES, OPTION_LISTS, take_options
-from hf_plm.data.json_rows import Number
-from hf_plm.data.row_media import with_own_media
-from hf_plm.data.values import as_list, mapping_hint, parse_cell, parse_cell_if_valid
 from hf_plm.errors import MARKED_BAD, DataError, bad_value, quoted
+from hf_plm.rows.choices import ANSWER_INDICES, OPTION_LISTS, take_options
+from hf_plm.rows.media import with_own_media
+from hf_plm.rows.text_values import Number
+from hf_plm.rows.values import as_list, mapping_hint, parse_cell, parse_cell_if_valid
 
 ANSWERS = ("answer", "response", "output", "answers")
 SYSTEM_TEXTS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")

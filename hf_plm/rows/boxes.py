@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from hf_plm.conversation import Message
 from hf_plm.conversation.fields import Fields, as_number, as_text
-from hf_plm.data.values import as_box, as_list, mapping_hint, parse_cell_if_valid
 from hf_plm.errors import DataError, bad_value
 from hf_plm.media.regions import BOX_TAG
+from hf_plm.rows.values import as_box, as_list, mapping_hint, parse_cell_if_valid
 from hf_plm.storage import JsonDict
 
 _REFERENCE, _BOX = "<ref-object>", "<bbox>"
