@@ -28,7 +28,7 @@ from hf_plm.data.sources import DataSource, ReadOptions
 from hf_plm.media import frame_indices
 from hf_plm.media.video import open_video
 from hf_plm.models.convert import convert
-from hf_plm.tasks.sft.data import ConversationCollator
+from hf_plm.tasks.conversation.data import ConversationCollator
 from hf_plm.testing import tiny_model
 
 FPS, KEYFRAME_EVERY = 25, 50

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hf_plm.data.read import read_conversations as read_conversations
     from hf_plm.errors import DataError as DataError
     from hf_plm.errors import UsageError as UsageError
+    from hf_plm.generation.decoding import Completion as Completion
     from hf_plm.models.compose import compose_model as compose_model
     from hf_plm.models.load import load_model as load_model
     from hf_plm.processor import PLMProcessor as PLMProcessor
@@ -46,6 +47,7 @@ _MODULES = {
     "crop_seq": "batching.sequences",
     "DataError": "errors",
     "UsageError": "errors",
+    "Completion": "generation.decoding",
     "compose_model": "models.compose",
     "load_model": "models.load",
     "PLMProcessor": "processor",

@@ -4,6 +4,7 @@ The command line prints these errors without a traceback.
 """
 
 import difflib
+import json
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
@@ -61,6 +62,17 @@ class DataError(UsageError):
     def to_dict(self) -> dict[str, str]:
         return {"origin": self.origin, "cause": self.cause, "problem": self.problem, "remedy": self.remedy}
 
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @staticmethod
+    def from_json(text: str) -> "DataError":
+        return DataError(**json.loads(text))
+
+    def for_row(self, origin: str) -> "DataError":
+        """A copy that names another row."""
+        return DataError(**self.to_dict() | {"origin": origin})
+
 
 class RankError(UsageError):
     """A failure that the other ranks do not hear of, so that the rank that meets it must report it."""
@@ -103,6 +115,11 @@ def quoted(value: object) -> str:
 def escape(text: str) -> str:
     """The text, with every character that a terminal would act on written as its escape sequence."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def short_origin(origin: str) -> str:
+    """A row's file and number without the file's folder, as the data may move."""
+    return origin.rpartition("/")[2]
 
 
 def plural(number: int, noun: str) -> str:

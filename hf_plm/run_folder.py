@@ -27,12 +27,15 @@ CARD_FILE = "README.md"
 PLOT_FILE = "loss.png"
 ADAPTER_FOLDER = "adapter"
 BASE_FOLDER = "base"
+LAST_STEP_FOLDER = "last_step"  # the checkpoint from which a finished run can be extended
+_MODEL_FOLDERS = ("checkpoint-", ADAPTER_FOLDER, LAST_STEP_FOLDER)
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
-_OUTPUT_FILES = (
+MODEL_FILES = (
     *WEIGHT_FILES,
     *("config.json", "generation_config.json", "*processor*.json", "tokenizer_config.json"),
-    *("tokenizer.*", "chat_template.jinja", CARD_FILE, PLOT_FILE, ADAPTER_FOLDER, "checkpoint-*"),
+    *("tokenizer.*", "chat_template.jinja"),
 )
+_OUTPUT_FILES = (*MODEL_FILES, CARD_FILE, PLOT_FILE, ADAPTER_FOLDER, "checkpoint-*", LAST_STEP_FOLDER)
 
 
 def list_checkpoints(output_dir: Path, with_record: bool = True) -> dict[int, Path]:
@@ -45,12 +48,24 @@ def list_checkpoints(output_dir: Path, with_record: bool = True) -> dict[int, Pa
     return dict(sorted(found.items()))
 
 
+def checkpoint_folder(output_dir: Path, step: int) -> Path:
+    return output_dir / f"checkpoint-{step}"
+
+
 def latest_checkpoint(output_dir: Path) -> Path | None:
     return next(reversed(list_checkpoints(output_dir).values()), None)
 
 
 def read_metrics(folder: Path) -> list[JsonDict]:
     return list(read_json_lines(folder / METRICS_FILE))
+
+
+def read_run_config(folder: Path) -> JsonDict | None:
+    """The settings of the run that this is the folder of, or a checkpoint or the adapter of."""
+    for run in (folder, folder.parent):
+        if (run / CONFIG_FILE).is_file() and (run == folder or folder.name.startswith(_MODEL_FOLDERS)):
+            return yaml.safe_load((run / CONFIG_FILE).read_bytes()) | {"output_dir": str(run)}
+    return None
 
 
 def latest_values(records: list[JsonDict]) -> JsonDict:
@@ -118,6 +133,8 @@ def start_run(folder: Path, config: TrainConfig, resumed: bool) -> None:
     for leftover in folder.glob(".*.partial"):
         shutil.rmtree(leftover)
     (folder / STATE_FILE).unlink(missing_ok=True)
+    if (folder / LAST_STEP_FOLDER).exists():
+        remove_folder(folder / LAST_STEP_FOLDER)
     remove_model(folder)  # If this run were cut short, the old model would pass for its result.
     if not resumed:
         (folder / METRICS_FILE).unlink(missing_ok=True)

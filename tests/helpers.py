@@ -27,7 +27,14 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 PUBLIC_METHODS = {
     "PLMTokenizer": ["from_pretrained", "encode_conversation", "encode_prompt"],
-    "PLMProcessor": ["from_pretrained", "save_pretrained", "encode_batch", "normalize"],
+    "PLMProcessor": [
+        "from_pretrained",
+        "save_pretrained",
+        "encode_batch",
+        "normalize",
+        "__call__",
+        "apply_chat_template",
+    ],
     "PLMCollator": ["__call__"],
     "SequenceCollator": ["__call__"],
     "TokenBudgetSampler": ["set_epoch"],

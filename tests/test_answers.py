@@ -131,7 +131,8 @@ def test_evaluates_loss_equals_the_stock_models(
     [
         (" The  Cat ", ["dog", "the cat"], (1, 1, 1)),
         ("kitten", ["sitting"], (0, 1 - 3 / 7, 0)),
-        ("abxy", ["abcd"], (0, 0, 0)),
+        ("13", ["12"], (0, 0.5, 0)),
+        ("axy", ["abc"], (0, 0, 0)),
         ("104.9", ["100"], (0, 0, 1)),
         ("106", ["100"], (0, 2 / 3, 0)),
         ("50%", ["0.5"], (0, 0, 1)),
@@ -141,7 +142,9 @@ def test_evaluates_loss_equals_the_stock_models(
     ],
 )
 def test_scores_by_hand(prediction, answers, expected):
-    assert tuple(score_answer(prediction, answers).values()) == pytest.approx(expected)
+    assert tuple(
+        score_answer(name, prediction, answers) for name in ("exact_match", "anls", "relaxed_accuracy")
+    ) == pytest.approx(expected)
 
 
 def test_evaluate_replaces_nothing_but_earlier_predictions(cli, plm_folder, tmp_path):

@@ -29,7 +29,7 @@ from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_con
 from hf_plm.data import json_rows
 from hf_plm.data.cache import downloads_folder
 from hf_plm.data.files import read_file
-from hf_plm.data.parse import RowParser
+from hf_plm.data.parse import RecordParser
 from hf_plm.data.sources import ReadOptions
 
 PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
@@ -330,7 +330,7 @@ def test_whatever_the_csv_writer_writes_reads_back(tmp_path, rows, has_notes, de
     rows = [row[: len(header)] for row in rows if [cell.strip() for cell in row[: len(header)]] != header]
     with (tmp_path / "rows.csv").open("w", newline="", encoding=encoding) as stream:
         csv.writer(stream, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
-    records = read_file(tmp_path / "rows.csv", "rows", None, None, RowParser(ReadOptions()).known_columns)
+    records = read_file(tmp_path / "rows.csv", "rows", None, None, RecordParser(ReadOptions()).known_columns)
     assert [record.value for record in records] == [dict(zip(header, row, strict=True)) for row in rows]
 
 

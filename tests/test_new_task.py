@@ -8,7 +8,7 @@ import toy_task
 from helpers import read_jsonl, weights_in, write_jsonl
 from transformers import GPT2Config
 
-from hf_plm.config import TASKS
+from hf_plm.config.shared import TASKS
 
 
 @pytest.fixture

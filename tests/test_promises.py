@@ -46,7 +46,9 @@ def test_public_names_signatures_and_flags():
     released, added = (json.loads((ROOT / "tests" / f"{name}_api.json").read_text()) for name in ("public", "added"))
     now = public_api()
     for name, entries in added.items():
-        assert [entry for entry in entries if entry not in now[name] or not entry.startswith("*")] == []
+        is_new = name not in released  # An older signature may only gain what must be named.
+        assert [entry for entry in entries if entry not in now[name] or not (is_new or entry.startswith("*"))] == []
+        assert not is_new or entries == now[name]
         now[name] = [entry for entry in now[name] if entry not in entries]
         if name not in released and not now[name]:
             del now[name]

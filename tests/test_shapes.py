@@ -12,11 +12,10 @@ from PIL import Image
 
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
-from hf_plm.data.parse import RowParser
 from hf_plm.data.sources import ReadOptions
-from hf_plm.data.text import Record
 from hf_plm.processor.example import Example
 from hf_plm.rows.column_mapping import COLUMNS
+from hf_plm.rows.parse import RowParser
 from hf_plm.rows.text_values import parse_json
 
 CLEAN = {"image": "coffee.jpg", "conversations": turns("<image>\nWhat?", "A mug.")}
@@ -307,7 +306,7 @@ almost_rows = st.builds(
 def test_any_json_value_gives_an_example_or_a_data_error(processor, media, value):
     for record in (value, parse_json(json.dumps(value))):
         try:
-            conversation = RowParser(ReadOptions()).parse(Record("here", 1, record), str(media)).conversation
+            conversation = RowParser(ReadOptions()).parse(record, "here", str(media)).conversation
         except DataError as error:
             assert error.remedy
             continue

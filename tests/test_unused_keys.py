@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 
 from hf_plm import DataError, EvaluateConfig, evaluate, generate, prepare_dataset, read_conversations, train
 from hf_plm.conversation import Media
-from hf_plm.data.parse import RowParser
-from hf_plm.data.sources import ReadOptions
-from hf_plm.data.text import Record
 from hf_plm.media.video import open_video
 from hf_plm.processor.example import Example
 from hf_plm.rows.column_mapping import COLUMNS
+from hf_plm.rows.options import ParseOptions
+from hf_plm.rows.parse import RowParser
 
 QA = {"question": "What?", "answer": "A mug."}
 PICTURED = {"image": "coffee.jpg", **QA}
@@ -337,7 +336,7 @@ def objects_in(value):
 )
 def test_any_added_key_changes_the_conversation_or_is_reported(media, base, place, key, value):
     def parse(row):
-        return RowParser(ReadOptions()).parse(Record("here", 1, row), str(media))
+        return RowParser(ParseOptions()).parse(row, "here", str(media))
 
     row = json.loads(json.dumps(base))
     objects = objects_in(row)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 
+from hf_plm.batching.packing import Packing
 from hf_plm.errors import DataError, UsageError
 from hf_plm.rows.findings import Findings
 
@@ -35,79 +36,35 @@ class Batch:
         return replace(self, **tensors)  # type: ignore[arg-type]
 
 
-class KernelIndices(NamedTuple):
-    """A packing, as a variable-length attention kernel takes it."""
+class Sample(NamedTuple):
+    """An example, unfolded. In `ids`, each token of tile `n` is `-1 - n`, so equal ids mean equal input."""
 
-    query_offsets: torch.Tensor
-    key_offsets: torch.Tensor
-    key_index: torch.Tensor | None  # which keys to gather, if any prefix is shared
-
-
-class Packing:
-    """How a packed row divides into segments, and which other segment each one may attend to.
-
-    It is given as groups of lengths: a group's prefix, then what each of its samples adds. A sample that shares nothing
-    is a prefix alone.
-    """
-
-    def __init__(self, groups: Sequence[Sequence[int]]) -> None:
-        self.lengths: list[int] = []
-        self.key_lengths: list[int] = []  # of each segment together with its prefix
-        self._prefix_of: list[int | None] = []
-        for prefix_length, *own_lengths in groups:
-            self._prefix_of += [None] + [len(self.lengths)] * len(own_lengths)
-            self.lengths += [prefix_length, *own_lengths]
-            self.key_lengths += [prefix_length, *(prefix_length + length for length in own_lengths)]
-        self._kernel_indices: dict[torch.device, KernelIndices] = {}
-
-    @staticmethod
-    def from_positions(position_ids: torch.Tensor) -> "Packing":
-        """A new sample starts wherever the positions do not go up by one."""
-        starts = (position_ids.diff() != 1).nonzero().flatten().add(1).tolist()
-        return Packing([[end - start] for start, end in zip([0, *starts], [*starts, len(position_ids)], strict=True)])
-
-    @property
-    def shares_prefix(self) -> bool:
-        return any(prefix is not None for prefix in self._prefix_of)
-
-    def keys_by_segment(self, states: torch.Tensor, dim: int) -> list[torch.Tensor]:
-        """For each segment, the states that it attends to: its prefix's, then its own."""
-        # One split, because the gradient of each separate slice would be as large as the whole.
-        pieces = states.split(self.lengths, dim)
-        return [
-            piece if prefix is None else torch.cat([pieces[prefix], piece], dim)
-            for piece, prefix in zip(pieces, self._prefix_of, strict=True)
-        ]
-
-    def kernel_indices(self, device: torch.device) -> KernelIndices:
-        """Made once, and used by every layer."""
-
-        def offsets(lengths: list[int]) -> torch.Tensor:
-            return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
-
-        if device not in self._kernel_indices:
-            key_index = None
-            if self.shares_prefix:
-                key_index = torch.cat(self.keys_by_segment(torch.arange(sum(self.lengths)), 0))
-                key_index = key_index.to(device, non_blocking=True)
-            self._kernel_indices[device] = KernelIndices(offsets(self.lengths), offsets(self.key_lengths), key_index)
-        return self._kernel_indices[device]
+    ids: np.ndarray
+    labels: np.ndarray
+    row: int = -1  # its index among the examples; -1 for a filler
+    scope: int = -1  # Samples of one scope share whatever leading tokens they have in common.
+    origin: str = ""
 
 
 @dataclass(kw_only=True)
 class PackedBatch(Batch):
     """Examples as a PLM takes them: one row with a `packing` or, with packing turned off, padded rows with a mask."""
 
+    samples: list[Sample]  # in the order of the segments, or of the padded rows
     input_ids: torch.Tensor  # [rows, length]
     position_ids: torch.Tensor | None = None  # [1, length]
     packing: Packing | None = None
     attention_mask: torch.Tensor | None = None  # [rows, length]
 
+    # Each distinct tile, once. They are numbered through `tiles`, and then through `features`.
     tiles: torch.Tensor  # uint8 [tiles, 3, S, S], perhaps none; a quarter of the floats' size to copy to the device
+    features: torch.Tensor | None = None  # [tiles, patches, channels], of tiles that a frozen tower has seen already
+    tile_index: torch.Tensor  # the tile that each run of image tokens stands for
+    image_positions: torch.Tensor  # of the image tokens, among the flattened ids
     image_mean: Sequence[float]
     image_std: Sequence[float]
 
-    # One entry for each token that carries loss.
+    # One entry for each token that carries loss, in the order of the examples.
     target_positions: torch.Tensor  # of the state that predicts it, among the flattened ids
     target_ids: torch.Tensor
     target_rows: torch.Tensor  # the index of its example

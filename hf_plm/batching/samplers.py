@@ -10,11 +10,11 @@ from datasets import Dataset
 from torch.utils.data import Sampler
 
 from hf_plm.batching.planning import Limits, Sizes, Step, packed_steps, padded_steps, steps_in_order, stretch_steps
-from hf_plm.config import BatchConfig
+from hf_plm.config.shared import BatchConfig
 from hf_plm.data.columns import as_integers, column
 from hf_plm.errors import UsageError, require_at_least
 from hf_plm.processes import no_garbage_collection
-from hf_plm.processor.example import PREFIX_KEY_FIELD, PREFIX_LENGTH_FIELD, Example, Row
+from hf_plm.processor.example import PAIR_COLUMN, PREFIX_KEY_FIELD, PREFIX_LENGTH_FIELD, Example, RejectedExample, Row
 
 
 class TokenBudgetSampler(Sampler[list[int]]):
@@ -195,6 +195,19 @@ class ExampleSizes(NamedTuple):
             return ExampleSizes(*(column(examples, name).to_numpy() for name in names))
         raise UsageError("The dataset has no length column. Pass it through prepare_dataset first.")
 
+    @staticmethod
+    def of_pairs(examples: Dataset | Sequence[Row | Example]) -> "ExampleSizes":
+        """Both sides of each preference pair together. One whose sides differ in their media shares with no other."""
+        sizes = ExampleSizes.of(examples)
+        if isinstance(examples, list):
+            sides = [Example.from_row(row).rejected or RejectedExample() for row in examples]
+            values = [(side.pair_length, side.pair_tiles, side.visuals is None) for side in sides]
+            lengths, tiles, shares = np.array(values, np.int64).reshape(-1, 3).T
+        else:
+            lengths, tiles = (column(examples, f"{PAIR_COLUMN}.pair_{name}").to_numpy() for name in ("length", "tiles"))
+            shares = column(examples, f"{PAIR_COLUMN}.media").is_null().to_numpy()
+        return ExampleSizes(lengths, tiles, sizes.prefix_keys * shares, sizes.prefix_lengths * shares)
+
     def take(self, rows: np.ndarray) -> "ExampleSizes":
         return ExampleSizes(*(values[rows] for values in self))
 
@@ -209,10 +222,12 @@ class BatchBudget:
     packing: bool = True
     share_prefix: bool = False
     max_group_size: int | None = None
+    for_pairs: bool = False
+    sampled_tokens: int = 0  # that may be added to each row
 
     @staticmethod
     def from_config(config: BatchConfig, max_length: int) -> "BatchBudget":
-        """With no limit set, the budget is the smallest that holds any row."""
+        """With no limit set, the budget is `max_length`, the smallest that holds any row."""
         return BatchBudget(
             max_tokens=config.max_tokens or (None if config.micro_batch_size else max_length),
             max_rows=config.micro_batch_size,
@@ -222,10 +237,14 @@ class BatchBudget:
             max_group_size=config.max_group_size,
         )
 
+    def sizes(self, examples: Dataset | Sequence[Row | Example]) -> ExampleSizes:
+        sizes = ExampleSizes.of_pairs(examples) if self.for_pairs else ExampleSizes.of(examples)
+        return sizes._replace(lengths=sizes.lengths + self.sampled_tokens)
+
     def sampler(
         self, examples: ExampleSizes | Dataset | Sequence[Row | Example], num_replicas: int, seed: int, rank: int = 0
     ) -> TokenBudgetSampler:
-        sizes = examples if isinstance(examples, ExampleSizes) else ExampleSizes.of(examples)
+        sizes = examples if isinstance(examples, ExampleSizes) else self.sizes(examples)
         return TokenBudgetSampler(
             sizes.lengths,
             self.max_tokens,

@@ -1,16 +1,15 @@
 """Training on data that is never stored: each loader worker reads its share, and packs it a buffer at a time."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
 
-from hf_plm.batching.batch import PackedBatch
-from hf_plm.batching.loader import LoaderState, ParallelLayout, load_in_workers
+from hf_plm.batching.loader import B, LoaderState, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.data.files import Shard
 from hf_plm.data.infinite import Cursor, InfiniteSources
@@ -19,6 +18,7 @@ from hf_plm.data.text import Record
 from hf_plm.errors import DataError, UsageError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
+from hf_plm.processor.pairs import pair_error
 from hf_plm.rows.findings import Findings
 from hf_plm.storage import JsonDict
 
@@ -26,14 +26,14 @@ _MAX_EMPTY_BUFFERS = 10
 _BUFFER, _BATCHES_GIVEN, _CURSORS = "buffer", "given", "cursors"  # keys of a worker's state, in checkpoints
 
 
-class _Item(NamedTuple):
-    batch: PackedBatch
+class _Item(NamedTuple, Generic[B]):
+    batch: B
     worker: int
     state: JsonDict | None
 
 
 @dataclass(kw_only=True)
-class StreamLoader(torch.utils.data.IterableDataset[_Item]):
+class StreamLoader(torch.utils.data.IterableDataset[_Item[B]], Generic[B]):
     """The order depends on the number of ranks and workers, so a run resumes only with the same of each.
 
     Its state holds, for each worker, where the current buffer starts and how many of its batches were given. Resuming
@@ -42,7 +42,7 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
 
     sources: InfiniteSources
     processor: PLMProcessor
-    collate: Callable[[Sequence[Example], int], PackedBatch]
+    collate: Callable[[Any, int], B]  # takes examples and a seed
     make_sampler: Callable[[list[Example], int, int], TokenBudgetSampler]  # takes examples, slots and a seed
     layout: ParallelLayout
     buffer_size: int
@@ -55,7 +55,7 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
     def _num_workers(self) -> int:
         return max(self.layout.num_workers, 1)
 
-    def steps(self, start: int = 0, state: LoaderState = None) -> Generator[list[PackedBatch], None, None]:
+    def steps(self, start: int = 0, state: LoaderState = None) -> Generator[list[B], None, None]:
         self._states = list(state or [None] * self._num_workers)
         self._first_worker = start * self.layout.accumulation % self._num_workers
         with closing(load_in_workers(self, self.layout)) as items:
@@ -69,7 +69,7 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
     def state(self) -> LoaderState:
         return list(self._states)
 
-    def __iter__(self) -> Iterator[_Item]:
+    def __iter__(self) -> Iterator[_Item[B]]:
         """This runs in a worker."""
         info = torch.utils.data.get_worker_info()
         worker = (self._first_worker + (info.id if info else 0)) % self._num_workers
@@ -80,7 +80,7 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
             while True:
                 yield _Item(replace(self.collate([], 0), fatal_error=error), worker, None)
 
-    def _items(self, worker: int) -> Iterator[_Item]:
+    def _items(self, worker: int) -> Iterator[_Item[B]]:
         reader = self.layout.rank * self._num_workers + worker
         num_readers = self.layout.world_size * self._num_workers
         buffer, batches_given, cursors = 0, 0, [Cursor() for _ in self.sources.weights]
@@ -102,7 +102,7 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
                 raise nothing_usable("the stream", errors)
             for index, rows in enumerate(self.make_sampler(examples, 1, seed) if examples else ()):
                 if index >= batches_given:
-                    batch = self.collate([examples[row] for row in rows], seed)
+                    batch = self.collate([examples[row] for row in rows], self.layout.seed_for(reader, buffer, index))
                     batch.errors = (*errors, *batch.errors)
                     batch.findings = findings
                     batch.num_shortened = sum(bool(examples[row].shortened) for row in rows)
@@ -115,12 +115,17 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item]):
     ) -> list[Example]:
         """Draw rows from the sources by weight. Bad rows are added to `errors`."""
         encoder, weights, examples = self.processor.encoder(), np.array(self.sources.weights), []
+        options = self.sources.options
         counts = np.random.default_rng(seed).multinomial(self.buffer_size, weights / weights.sum())
         for stream, count in zip(streams, counts, strict=True):
             for row in self.sources.parser.parse_records(islice(stream, count), self.sources.may_download):
                 if not isinstance(row, DataError):
                     findings.add(row.unused_keys, row.warnings, row.conversation.origin)
-                result = row if isinstance(row, DataError) else encoder.try_encode(row.conversation)
+                result = (
+                    row if isinstance(row, DataError) else encoder.try_encode(row.conversation, options.for_prompts)
+                )
+                if options.for_pairs and not isinstance(result, DataError):
+                    result = pair_error(result) or result
                 if isinstance(result, DataError):
                     errors.append(result)
                 else:

@@ -23,8 +23,11 @@ COMMANDS = {
     "inspect": Command("Show rows as the model will see them.", configs.InspectConfig, ("data",), TrainConfig),
     "prepare": Command("Save a prepared dataset for train.", configs.PrepareConfig, ("data",)),
     "train": Command("Train a PLM, a vision tower or a masked model.", TrainConfig),
-    "evaluate": Command("Measure a PLM's loss and answers on held-out data.", EvaluateConfig, ("data",)),
-    "generate": Command("Answer a question, or fill in masks.", configs.GenerateConfig, ("prompt",)),
+    "evaluate": Command("Measure a PLM's loss and answers on held-out data.", EvaluateConfig, ("data",), TrainConfig),
+    "generate": Command(
+        "Answer a question, a file or a folder of pictures; or fill in masks.", configs.GenerateConfig, ("prompt",)
+    ),
+    "chat": Command("Hold a conversation about a picture or video.", configs.ChatConfig),
     "cache": Command("Show what the cache holds, or clear it.", configs.CacheConfig),
     "convert": Command("Convert between Meta's layout and transformers'.", configs.ConvertConfig, ("source", "target")),
 }

@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn, get_args
 
 import yaml
 
-from hf_plm.config.base import Config, Data, flag
+from hf_plm.config import EvaluateConfig, evaluation_settings
+from hf_plm.config.base import Config, Data, Function, flag
 from hf_plm.errors import UsageError, quoted, suggestion
 from hf_plm.run_folder import CONFIG_FILE
 from hf_plm.storage import parse_yaml
@@ -71,7 +72,9 @@ def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> 
         if saved.is_file():
             given["config"] = str(saved)
     if "config" in given:
-        given = _read_config(given["config"], [*known.values(), *fields(command.shares_config_with)]) | given
+        stored = _read_config(given["config"], [*known.values(), *fields(command.shares_config_with)])
+        is_of_a_run = command.settings is EvaluateConfig and not stored.keys() <= known.keys()
+        given = evaluation_settings(stored, given) if is_of_a_run else stored | given
     return command.settings(**{name: _convert(known[name], value) for name, value in given.items() if name in known})
 
 
@@ -85,7 +88,7 @@ def _our_name(name: str, known: Collection[str]) -> str:
 
 
 def _takes_many(item: Setting) -> bool:
-    return item.type in (Data | None, list[str] | None)
+    return item.type in (Data | None, list[str] | None, list[Function] | None, list[float] | None)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -157,13 +160,18 @@ def _convert(item: Setting, value: object) -> object:
     """The value in the setting's type, from the text of a flag or of a YAML file."""
     if value is None:
         return item.default
-    if _takes_many(item):
-        return [str(one) for one in (value if isinstance(value, list) else [value])]
     kind = _value_type(item)
+    if _takes_many(item):
+        texts = [str(one) for one in (value if isinstance(value, list) else [value])]
+        return [_converted(item, float, text) for text in texts] if kind == list[float] else texts
     if kind is str and not isinstance(value, list | dict):
         return str(value)
     if value in ("null", "~") and item.default is None:
         return None
+    return _converted(item, kind, value)
+
+
+def _converted(item: Setting, kind: object, value: object) -> object:
     try:
         return _parse_value(kind, value)
     except (ValueError, yaml.YAMLError):

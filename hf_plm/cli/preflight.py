@@ -5,9 +5,10 @@ Callers from Python meet the same checks where the data, model or folder is open
 
 from pathlib import Path
 
-from hf_plm.commands.configs import CheckConfig, ConvertConfig, GenerateConfig, PrepareConfig
-from hf_plm.config import DataConfig, TrainConfig
+from hf_plm.commands.configs import ChatConfig, CheckConfig, ConvertConfig, GenerateConfig, PrepareConfig
+from hf_plm.config import EvaluateConfig, TrainConfig
 from hf_plm.config.base import Config, Data, required
+from hf_plm.config.shared import DataConfig
 from hf_plm.data.sources import parse_sources
 from hf_plm.errors import UsageError
 from hf_plm.hub import find_file
@@ -24,14 +25,16 @@ def preflight(settings: Config) -> None:
             _check_models(required(settings.model, "model"), settings.vision_model)
         case CheckConfig(json=True):  # There, a wrong path belongs in the report.
             pass
+        case ChatConfig() if getattr(settings, "data", None) is None:
+            _check_question(settings)
+            _check_models(required(settings.model, "model"), settings.vision_model)
+        case EvaluateConfig(data=None):  # It may be a run's.
+            _check_models(settings.model, settings.vision_model)
         case DataConfig():
             if isinstance(settings, PrepareConfig):
                 require_empty(Path(required(settings.output_dir, "output_dir")))
             _check_data(settings)
             _check_models(settings.model, settings.vision_model)
-        case GenerateConfig():
-            _check_question(settings)
-            _check_models(required(settings.model, "model"), settings.vision_model)
         case ConvertConfig():
             _check_models(required(settings.source, "source"))
             require_empty(Path(required(settings.target, "target")))
@@ -48,10 +51,13 @@ def _check_models(*models: str | None) -> None:
         require_finished(model)
 
 
-def _check_question(settings: GenerateConfig) -> None:
-    if settings.prompt is None and settings.image and len(settings.image) > 1:
-        raise UsageError("prompt is not set: --image takes all the words after it. Put --prompt before the question.")
-    required(settings.prompt, "prompt")
+def _check_question(settings: ChatConfig) -> None:
+    if isinstance(settings, GenerateConfig) and settings.prompt is None:
+        if settings.image and len(settings.image) > 1:
+            raise UsageError(
+                "prompt is not set: --image takes all the words after it. Put --prompt before the question."
+            )
+        required(settings.prompt, "prompt")
     for path in filter(None, (*(settings.image or ()), settings.video)):
         if not Path(path).expanduser().exists():
             raise UsageError(f"The file {path!r} does not exist. Check the path.")

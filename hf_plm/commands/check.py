@@ -16,7 +16,8 @@ def run(config: CheckConfig) -> int:
     try:
         sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
         processor = processor_for_reports(config)
-        report = check(read_rows(sources, ReadOptions.from_config(config)), processor, config.num_proc)
+        options = ReadOptions.from_config(config)
+        report = check(read_rows(sources, options), processor, options)
     except DataError as error:  # There is nothing to read.
         report = {"data": ", ".join(config.as_dict()["data"]), "errors": by_cause([error])}
     if config.json:

@@ -1,8 +1,9 @@
 """The settings of the commands that have no Python function. Those of `train` and `evaluate` are in `hf_plm.config`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from hf_plm.config import (
+from hf_plm.config.base import Config, Data, setting
+from hf_plm.config.shared import (
     FOUR_BIT_HELP,
     LARGEST_SEED,
     PRECISION_HELP,
@@ -11,8 +12,9 @@ from hf_plm.config import (
     DataConfig,
     ModelConfig,
     OnErrorConfig,
+    RanksConfig,
+    conflict,
 )
-from hf_plm.config.base import Config, setting
 
 
 @dataclass(kw_only=True)
@@ -33,8 +35,7 @@ class PrepareConfig(OnErrorConfig):
 
 
 @dataclass(kw_only=True)
-class GenerateConfig(ModelConfig):
-    prompt: str | None = setting(None, "A question; for a masked model, a sequence with mask tokens.")
+class ChatConfig(ModelConfig):
     image: list[str] | None = setting(None, "One or more pictures.")
     video: str | None = setting(None, "A video.", is_path=True)
     start_time: float | None = setting(None, "Where the video's clip starts, in seconds.", at_least=0)
@@ -44,12 +45,44 @@ class GenerateConfig(ModelConfig):
     temperature: float = setting(0.0, "Sample at this temperature; 0 takes the likeliest token.", at_least=0)
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     load_in_4bit: bool = setting(False, FOUR_BIT_HELP)
-    steps: int = setting(8, "For a masked model: the rounds in which masks are filled.", at_least=1)
     seed: int = setting(0, "Decides what is sampled.", at_least=0, at_most=LARGEST_SEED)
 
     def idle_settings(self) -> dict[str, str]:
         without_video = {} if self.video else dict.fromkeys(("start_time", "end_time"), "without video")
         return super().idle_settings() | without_video
+
+    def sampling_options(self) -> dict[str, object]:
+        return {"do_sample": True, "temperature": self.temperature} if self.temperature else {}
+
+
+@dataclass(kw_only=True)
+class GenerateConfig(ChatConfig, RanksConfig):
+    prompt: str | None = setting(
+        None, "A question; with data, for rows that have none. For a masked model, a sequence with mask tokens."
+    )
+    data: Data | None = setting(None, "Files of rows that need no answers, or folders of pictures and videos.")
+    predictions: str = setting(
+        "predictions.jsonl", "With data: the file of answers. Those that it has already are kept.", is_path=True
+    )
+    overwrite: bool = setting(False, "With data: answer every row again.")
+    resume: bool = setting(False, "With data: keep the answers so far, as is done anyway.")
+    batch_size: int = setting(8, "With data: the most rows that are answered at once.", at_least=1)
+    max_tokens: int | None = setting(
+        None, "With data: the most prompt tokens in a batch; by default, max_length.", at_least=1
+    )
+    steps: int = setting(8, "For a masked model: the rounds in which masks are filled.", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data is not None and (self.image or self.video):
+            raise conflict("data and image or video")
+        if self.resume and self.overwrite:
+            raise conflict("resume and overwrite")
+
+    def idle_settings(self) -> dict[str, str]:
+        of_data = {item.name for item in fields(RanksConfig)} - {item.name for item in fields(ChatConfig)}
+        of_data |= {"predictions", "overwrite", "resume", "batch_size", "max_tokens"}
+        return super().idle_settings() | dict.fromkeys(sorted(of_data) if self.data is None else (), "without data")
 
 
 @dataclass(kw_only=True)

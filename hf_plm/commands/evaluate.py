@@ -4,72 +4,86 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import fields, replace
 from pathlib import Path
 
-from accelerate import Accelerator
+import numpy as np
 from accelerate.utils import gather_object
-from datasets import Dataset, concatenate_datasets
-from transformers import PerceptionLMForConditionalGeneration
+from datasets import Dataset
+from torch import nn
 
-from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
-from hf_plm.batching.samplers import BatchBudget
-from hf_plm.config import EvaluateConfig
+from hf_plm.batching.loader import ParallelLayout
+from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.config import EvaluateConfig, TrainConfig, evaluation_settings
 from hf_plm.config.base import required
 from hf_plm.data.columns import column
-from hf_plm.data.prepare import load_examples
 from hf_plm.data.rejects import write_rejects
-from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
-from hf_plm.errors import DataError, UsageError, escape
-from hf_plm.generation.answers import Question, generate_answers, last_questions
-from hf_plm.generation.scores import SCORES, score_answer
-from hf_plm.models.attention import use_packed_attention
-from hf_plm.models.precision import fast_products
+from hf_plm.data.sources import ReadOptions, parse_sources
+from hf_plm.errors import DataError, UsageError, escape, first_few
+from hf_plm.generation.answers import inference
+from hf_plm.generation.predictions import as_lines, require_replaceable
+from hf_plm.generation.results import Results
+from hf_plm.generation.scorers import load_scorers
+from hf_plm.generation.swap import SwappedMedia
+from hf_plm.models.forward import unwrap_plm
+from hf_plm.models.pairing import check_pair
+from hf_plm.models.precision import DTYPES, in_precision, resolve_precision
 from hf_plm.processes import is_main_process
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import Row
-from hf_plm.storage import JsonDict
-from hf_plm.tasks.base import eval_loader
+from hf_plm.processor.example import ROW_COLUMNS
+from hf_plm.reports.console import print_scores
+from hf_plm.reports.evaluation import evaluation_warnings
+from hf_plm.reports.mistakes import render_mistakes
+from hf_plm.rows.row_columns import RowColumns
+from hf_plm.run_folder import read_run_config
+from hf_plm.storage import JsonDict, read_json_lines
+from hf_plm.tasks.conversation.eval_rows import load_eval_rows
+from hf_plm.tasks.conversation.evaluation import Evaluation, Measured, baseline_key
 from hf_plm.tasks.loading import load_for_inference, load_processor
-from hf_plm.tasks.sft.data import ConversationCollator
 from hf_plm.training.distributed import (
-    compute_dtype,
     main_process_first,
     parallel_layout,
     require_same_on_all_ranks,
     start_accelerator,
+    sync_errors,
 )
 from hf_plm.training.failures import explain_lost_processes
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
-from hf_plm.training.loss import next_token_loss
 from hf_plm.training.model_setup import require_bitsandbytes
-from hf_plm.training.step import evaluate_loss, with_progress
-from hf_plm.training.task import ModelWithLoss
 
 logger = logging.getLogger(__name__)
+
+_DEFAULT_METRICS = ("exact_match", "anls", "relaxed_accuracy")
 
 
 def run(config: EvaluateConfig) -> int:
     results = evaluate(config)
     if not hand_to_launcher(results) and is_main_process():
         print(json.dumps(results, indent=2))
+        if "groups" in results:
+            print_scores(results["groups"], config.group_by or "")
         if config.generate:
-            print(escape(f"Each answer is in {config.predictions}."), file=sys.stderr)
+            page = f", and the page is {config.html}" if config.html else ""
+            print(escape(f"Each answer is in {config.predictions}{page}."), file=sys.stderr)
     return 0
 
 
-def evaluate(config: EvaluateConfig) -> dict[str, float]:
+def evaluate(
+    config: EvaluateConfig | TrainConfig, *, model: nn.Module | None = None, processor: PLMProcessor | None = None
+) -> JsonDict:
     """Measure a PLM's loss on held-out rows, and generate and score the last answer of each.
 
     Args:
-        config (`EvaluateConfig`): The settings. Each answer is written to `config.predictions`.
+        config (`EvaluateConfig` or `TrainConfig`):
+            The settings. Each answer is written to `config.predictions`. A run's config stands for its finished model
+            and its held-out data.
+        model (`PreTrainedModel`, *optional*): A model to evaluate where it is, instead of loading `config.model`.
+        processor (`PLMProcessor`, *optional*): Its processor.
 
     Returns:
-        `dict[str, float]`: `rows`, `loss`, `perplexity` and `token_accuracy`; with `config.generate`, also
-        `exact_match`, `anls` and `relaxed_accuracy`.
+        `dict`: `rows`, `loss`, `perplexity` and `token_accuracy`. With `config.generate`, also each score, and its 95%
+        interval as `NAME_low` and `NAME_high`; with `group_by`, the same for each value, under `groups`.
 
     Example:
 
@@ -78,112 +92,146 @@ def evaluate(config: EvaluateConfig) -> dict[str, float]:
     >>> accuracy = results["exact_match"]
     ```
     """
-    required(config.model, "model")
-    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
-    predictions = Path(config.predictions)
+    config = _with_run_settings(config)
+    if (model is None) != (processor is None):
+        raise UsageError("Give both model and processor, or neither.")
+    if model is None:
+        required(config.model, "model")
+    elif config.load_in_4bit:
+        logger.warning("load_in_4bit does nothing to a model in memory, which is evaluated as it is.")
     if config.generate:
-        _require_replaceable(predictions)
+        require_replaceable(Path(config.predictions))
     if config.load_in_4bit:
         require_bitsandbytes("load_in_4bit")
+    parse_sources(required(config.data, "data"), config.datasets_yaml)
     if should_launch(config):
-        return launch("evaluate", config)
+        return launch("evaluate", config, in_memory=model is not None)
     config.warn_of_idle_settings()
     with explain_lost_processes():
-        return _evaluate(config, sources, predictions)
+        return _Job(config).run(model, processor)
 
 
-def _evaluate(config: EvaluateConfig, sources: list[DataSource], predictions: Path) -> dict[str, float]:
-    accelerator = start_accelerator(config.precision)
-    dtype = compute_dtype(accelerator)
-    rejects = predictions.with_suffix(".rejects.jsonl")
-    with main_process_first(accelerator):
-        processor = load_processor(config, for_weights=True)
-        options, quiet = ReadOptions.from_config(config), not accelerator.is_main_process
-        datasets = [load_examples([source], processor, options, rejects, quiet).examples for source in sources]
-        model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
-    layout = parallel_layout(accelerator, config)
-    require_same_on_all_ranks({"the number of rows": sum(map(len, datasets))})
-    evaluation = _Evaluation(accelerator, layout, config, model, processor, concatenate_datasets(datasets))
-    with fast_products(accelerator.device, dtype):
-        results = evaluation.losses(rejects)
-        records = evaluation.answers() if config.generate else []
-    if config.generate:
-        if accelerator.is_main_process:
-            predictions.parent.mkdir(parents=True, exist_ok=True)
-            with predictions.open("w", encoding="utf-8") as stream:
-                stream.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        results |= {name: sum(record[name] for record in records) / len(records) for name in SCORES}
-    return results
+def _with_run_settings(config: EvaluateConfig | TrainConfig) -> EvaluateConfig:
+    if isinstance(config, TrainConfig):
+        return EvaluateConfig(**evaluation_settings(vars(config), {}))
+    if config.data is not None:
+        return config
+    training = read_run_config(Path(config.run or config.model or "")) if config.run or config.model else None
+    if training is None and config.run:
+        raise UsageError(f"run is {config.run}, which holds no run. Give a run's output_dir.")
+    given = {
+        item.name: getattr(config, item.name) for item in fields(config) if getattr(config, item.name) != item.default
+    }
+    return config if training is None else EvaluateConfig(**evaluation_settings(training, given))
 
 
-def _require_replaceable(path: Path) -> None:
-    """Only earlier predictions are overwritten."""
-    if path.is_file():
-        with path.open("rb") as stream:
-            line = stream.readline()
-        if not line or (line.startswith(b'{"origin": ') and b'"prediction": ' in line):
-            return
-    if path.exists():
-        raise UsageError(f"predictions is {path}, which exists and holds something else. Choose another file.")
+class _Job:
+    def __init__(self, config: EvaluateConfig) -> None:
+        self._config, self._predictions = config, Path(config.predictions)
+        self._rejects = self._predictions.with_suffix(".rejects.jsonl")
+        self._scorers = load_scorers(config.metrics or _DEFAULT_METRICS, config.strip_full_stop)
+        self._baseline = self._read_baseline(Path(config.baseline)) if config.baseline else {}
+
+    def _read_baseline(self, path: Path) -> dict[tuple[str, ...], str]:
+        if path.resolve() == self._predictions.resolve():
+            raise UsageError(f"baseline is {path}, which the new answers would replace. Give predictions another name.")
+        records = [one for one in read_json_lines(path) if {"origin", "prediction", "answers"} <= one.keys()]
+        if not records:
+            raise UsageError(f"baseline is {path}, which holds no predictions. Give the file of an earlier evaluate.")
+        return {baseline_key(one["origin"], one["answers"]): one["prediction"] for one in records}
+
+    def run(self, model: nn.Module | None, processor: PLMProcessor | None) -> JsonDict:
+        config, dtype = self._config, DTYPES[resolve_precision(self._config.precision)]
+        keeps_dtype = model is not None and config.precision == "auto"
+        if model is not None and processor is not None:  # It may be in the middle of training, so no ranks are started.
+            processor = replace(processor, **config.processor_settings())
+            check_pair(unwrap_plm(model), processor)
+            layout = ParallelLayout(num_workers=config.num_workers or 0)
+            self._read(processor, layout)
+        else:
+            accelerator = start_accelerator(config.precision)
+            layout = parallel_layout(accelerator, config)
+            with main_process_first(accelerator):
+                processor = load_processor(config, for_weights=True)
+                self._read(processor, layout)
+                model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
+            require_same_on_all_ranks({"the number of rows": len(self._examples)})
+        evaluation = Evaluation(model, processor, config, layout, self._scorers)
+        with inference(model), in_precision(unwrap_plm(model).device, None if keeps_dtype else dtype):
+            measured = self._measure(evaluation, self._examples, self._baseline)
+            swapped = self._measure(evaluation, self._swapped, {}) if self._swapped else None
+        return self._report(measured, swapped, is_main=layout.rank == 0)
+
+    def _read(self, processor: PLMProcessor, layout: ParallelLayout) -> None:
+        config = self._config
+        used = [name for scorer in self._scorers for name in scorer.columns] + [config.group_by or ""]
+        options = ReadOptions.from_config(config).using(filter(None, used))
+        sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+        self._examples, self._pictures = load_eval_rows(
+            config, sources, processor, options, self._rejects, layout.rank > 0
+        )
+        self._sizes = ExampleSizes.of(self._examples)
+        self._swapped = (
+            SwappedMedia(self._examples, self._pictures, self._sizes.tiles > 0) if config.swap_media else None
+        )
+        self._groups = _values_in(self._examples, config.group_by) if config.group_by else None
+
+    def _measure(self, evaluation: Evaluation, examples: Dataset, baseline: dict[tuple[str, ...], str]) -> Measured:
+        is_alone = evaluation.layout.world_size == 1
+        with nullcontext() if is_alone else sync_errors():
+            own = evaluation.measure(examples, self._sizes, baseline)
+        return Measured.join([own] if is_alone else gather_object([own]))
+
+    def _report(self, measured: Measured, swapped: Measured | None, is_main: bool) -> JsonDict:
+        config, rows = self._config, list(measured.records)
+        figures = {"rows": len(measured.losses or rows), **_loss_figures(measured)}
+        if not figures["rows"]:
+            raise DataError("none of the held-out rows could be loaded", "Run hf-plm check on them.")
+        names = [name for scorer in self._scorers for name in scorer.names]
+        if swapped:
+            figures |= {f"swapped_{name}": value for name, value in _loss_figures(swapped).items() if name == "loss"}
+            for row in swapped.records.keys() & measured.records.keys():
+                measured.records[row]["swapped"] = {name: swapped.records[row][name] for name in ("prediction", *names)}
+        groups = self._groups and [self._groups[row] for row in rows]
+        results = Results(list(measured.records.values()), self._pictures[rows].tolist(), names, groups)
+        figures |= results.as_dict()
+        if not is_main:
+            return figures
+        if measured.errors:
+            write_rejects(self._rejects, "evaluation", measured.errors)
+            logger.warning("%d more rows proved unreadable, and are in %s", len(measured.errors), self._rejects)
+        warnings = evaluation_warnings(config, results, figures)
+        for warning in warnings:
+            logger.warning("%s", warning)
+        if config.generate:
+            self._predictions.parent.mkdir(parents=True, exist_ok=True)
+            self._predictions.write_bytes(as_lines(results.records))
+        if config.html:
+            page = render_mistakes(results, lambda record: self._examples[rows[record]], figures, config, warnings)
+            Path(config.html).parent.mkdir(parents=True, exist_ok=True)
+            Path(config.html).write_text(page, encoding="utf-8")
+        return figures
 
 
-@dataclass
-class _Evaluation:
-    accelerator: Accelerator
-    layout: ParallelLayout
-    config: EvaluateConfig
-    model: PerceptionLMForConditionalGeneration
-    processor: PLMProcessor
-    examples: Dataset
-
-    def losses(self, rejects: Path) -> dict[str, float]:
-        budget = BatchBudget.from_config(self.config, self.processor.max_length)
-        loader = eval_loader(self.examples, ConversationCollator(self.processor, budget), budget.sampler, self.layout)
-        bad_rows: list[DataError] = []
-
-        def on_bad_rows(errors: list[DataError]) -> None:
-            if self.config.on_error != "skip":
-                raise errors[0]
-            bad_rows.extend(errors)
-
-        with use_packed_attention(self.model) if budget.packing else nullcontext():
-            model_with_loss = ModelWithLoss(self.model, next_token_loss).eval()
-            means = evaluate_loss(self.accelerator, model_with_loss, loader, on_bad_rows)
-        if bad_rows and self.accelerator.is_main_process:
-            write_rejects(rejects, "evaluation", bad_rows)
-            logger.warning("%d more rows proved unreadable, and are in %s", len(bad_rows), rejects)
-        return {
-            "rows": len(self.examples) - len(bad_rows),
-            "loss": means["loss"],
-            "perplexity": math.exp(min(means["loss"], 700)),  # Any more would overflow.
-            "token_accuracy": means["accuracy"],
-        }
-
-    def answers(self) -> list[JsonDict]:
-        """A record for each row, in the data's order. The batches are the same with any number of ranks."""
-        layout, size = self.layout, self.config.batch_size
-        # Longest first, so that a batch has little padding.
-        order = column(self.examples, "length").to_numpy().argsort(stable=True).tolist()[::-1]
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        own = batches[layout.rank :: layout.world_size]
-        dataset = CollatedDataset(self.examples, partial(_collate_questions, self.processor))
-        records = []
-        with closing(load_in_workers(dataset, layout, [(rows, 0) for rows in own])) as loaded:
-            for questions, rows in zip(
-                with_progress(self.accelerator, loaded, "Answering", len(own)), own, strict=True
-            ):
-                prompts = [question.prompt for question in questions]
-                with self.accelerator.autocast():
-                    answers = generate_answers(self.model, self.processor, prompts, self.config.max_new_tokens)
-                for question, answer in zip(questions, answers, strict=True):
-                    records.append((rows[question.row], _record(question, answer)))
-        return [record for _, record in sorted(gather_object(records), key=lambda item: item[0])]
+def _values_in(examples: Dataset, name: str) -> list[object]:
+    stored = column(examples, ROW_COLUMNS).to_pylist() if ROW_COLUMNS in examples.column_names else []
+    values = [RowColumns.from_json(text).find(name) for text in stored]
+    if all(value is None for value in values):
+        known = first_few(list(RowColumns.from_json(stored[0]).values), 20) if stored else ""
+        remedy = (
+            f"The first has: {known}."
+            if known
+            else "Prepared data keeps no columns; give the files that it was made from."
+        )
+        raise UsageError(f"group_by is {name}, but no row has that column. {remedy}")
+    return values
 
 
-def _collate_questions(processor: PLMProcessor, rows: Sequence[Row], seed: int) -> list[Question]:
-    return last_questions(processor, rows)
-
-
-def _record(question: Question, answer: str) -> JsonDict:
-    record = {"origin": question.origin, "prompt": question.text, "prediction": answer, "answers": question.answers}
-    return record | score_answer(answer, question.answers)
+def _loss_figures(measured: Measured) -> dict[str, float]:
+    if not measured.losses:
+        return {}
+    loss, correct, tokens = np.sum(list(measured.losses.values()), 0).tolist()
+    if not math.isfinite(loss):
+        raise UsageError(f"The held-out loss is {loss}: the weights have diverged, or need a wider precision.")
+    perplexity = math.exp(min(loss / tokens, 700))  # Any more would overflow.
+    return {"loss": loss / tokens, "perplexity": perplexity, "token_accuracy": correct / tokens}

@@ -1,60 +1,76 @@
-"""`generate`: answers from Python, and one streamed to the terminal."""
+"""`generate`: answers from Python; and from the command line, to one question or to a file of them."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PerceptionLMForConditionalGeneration, TextStreamer
+from torch import nn
+from transformers import AutoTokenizer
 
+from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.commands.chat import open_chat
 from hf_plm.commands.configs import GenerateConfig
+from hf_plm.commands.predict import predict
 from hf_plm.config.base import required
-from hf_plm.conversation import Conversation
 from hf_plm.data.files import list_shards
-from hf_plm.data.parse import RowParser
+from hf_plm.data.parse import RecordParser
 from hf_plm.data.sources import DataSource, ReadOptions
 from hf_plm.decoding import masked_decode
 from hf_plm.errors import DataError, UsageError, escape, require_at_least
-from hf_plm.generation.answers import encode_prompts, generate_answers
-from hf_plm.models.precision import DTYPES, fast_products, resolve_precision
+from hf_plm.generation.answers import Answerer, inference
+from hf_plm.generation.decoding import Completion, Decoding
+from hf_plm.models.forward import unwrap_plm
 from hf_plm.processor import PLMProcessor
+from hf_plm.processor.example import Example, is_example
+from hf_plm.processor.given_media import as_file
 from hf_plm.rows.findings import Findings, describe_unused
 from hf_plm.storage import PathLike
-from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.tasks.masked_lm import is_masked_model, load_masked_model
-from hf_plm.training.model_setup import require_bitsandbytes
 
 logger = logging.getLogger(__name__)
 
 
 def generate(
-    model: PerceptionLMForConditionalGeneration,
+    model: nn.Module,
     processor: PLMProcessor,
-    questions: Sequence[str | Mapping[str, object]],
+    questions: Sequence[Any],
     *,
     batch_size: int = 8,
     max_new_tokens: int = 256,
     media_root: PathLike | None = None,
     columns: Mapping[str, str] | None = None,
     ignore_columns: Sequence[str] = (),
+    share_prefix: bool = True,
+    max_tokens: int | None = None,
+    seed: int | None = None,
+    return_details: bool = False,
     **options: object,
-) -> list[str]:
+) -> list[str] | list[Completion]:
     """Answer questions about text, pictures or videos.
 
     Args:
-        model (`PerceptionLMForConditionalGeneration`): The model, on any device.
+        model (`PerceptionLMForConditionalGeneration`): The model, on any device, with or without peft's wrapper.
         processor (`PLMProcessor`): Its processor.
-        questions (`list[str | dict]`):
-            Each a string, or a row in any known shape. A row's last answer, if it has one, is left out of its prompt.
-        batch_size (`int`, *optional*, defaults to 8): The questions answered at once.
+        questions (`list` or `Dataset`):
+            Each a string, a list of messages, a row in any known shape or a prepared example. A row's last answer, if
+            it has one, is left out of its prompt. A bare list of messages is one question.
+        batch_size (`int`, *optional*, defaults to 8): The most questions answered at once.
         max_new_tokens (`int`, *optional*, defaults to 256): The longest answer.
         media_root (`str` or `os.PathLike`, *optional*): Where media paths start; by default, the working folder.
         columns (`dict[str, str]`, *optional*): As in `read_conversations`.
         ignore_columns (`list[str]`, *optional*): As in `read_conversations`.
-        **options: Passed to `model.generate`. Answers are greedy unless these say otherwise.
+        share_prefix (`bool`, *optional*, defaults to `True`):
+            Compute a picture once for all the questions about it. The answers are the same.
+        max_tokens (`int`, *optional*): The most prompt tokens in a batch; by default, the processor's `max_length`.
+        seed (`int`, *optional*): Decides what is sampled; by default, it is drawn from torch's global generator.
+        return_details (`bool`, *optional*, defaults to `False`): Return a `Completion` in place of each string.
+        **options:
+            Those of `model.generate`. Answers are greedy unless `do_sample` is set. Any option but that, `temperature`,
+            `top_k` and `top_p` sends the questions to `model.generate`, one at a time.
 
     Returns:
-        `list[str]`: An answer to each question.
+        `list[str]` or `list[Completion]`: An answer to each question.
 
     Example:
 
@@ -64,66 +80,74 @@ def generate(
     >>> (answer,) = generate(model, processor, [{"question": "What is this?", "image": "a.jpg"}], max_new_tokens=8)
     ```
     """
-    require_at_least(1, batch_size=batch_size)
+    require_at_least(1, max_tokens=max_tokens)
+    require_at_least(0, seed=seed)
     if isinstance(questions, str | Mapping):
         raise UsageError("questions is one question. Put it in a list.")
+    decoding = Decoding.from_options(unwrap_plm(model).generation_config, max_new_tokens, batch_size, options)
     reading = ReadOptions(media_root=media_root, columns=columns, ignore_columns=ignore_columns, for_prompts=True)
-    conversations, answers = _parse_questions(questions, reading), []
-    for start in range(0, len(conversations), batch_size):
-        prompts = encode_prompts(processor, conversations[start : start + batch_size])
-        answers += generate_answers(model, processor, prompts, max_new_tokens, **options)
-    return answers
+    prompts: list[Any] = _prompts(processor, questions, reading)
+    if seed is None:
+        seed = int(torch.randint(2**62, ())) if options.get("do_sample") else 0
+    answerer, answers = Answerer(model, processor, decoding, share_prefix, max_tokens), []
+    with inference(model):
+        for batch in answerer.answer(prompts, answerer.plan(ExampleSizes.of(prompts)), lambda index: (seed, index)):
+            if batch.errors:
+                raise batch.errors[0]
+            answers += batch.answers
+    completions = [answer.completion for answer in sorted(answers, key=lambda answer: answer.index)]
+    return completions if return_details else [completion.text for completion in completions]
 
 
-def _parse_questions(questions: Sequence[str | Mapping[str, object]], options: ReadOptions) -> list[Conversation]:
-    rows = [{"question": one} if isinstance(one, str) else one for one in questions]
-    conversations, findings = [], Findings()
-    for row in RowParser(options).parse_shards(list_shards([DataSource(rows)], options)):
+def _prompts(processor: PLMProcessor, questions: Sequence[Any], options: ReadOptions) -> list[Example]:
+    if not len(questions):
+        return []
+    if is_example(questions[0]):
+        return list(map(Example.from_row, questions))
+    if all(_is_message(one) for one in questions):
+        questions = [list(questions)]
+    rows = (
+        [_as_row(one) for one in questions]
+        if isinstance(questions, list | tuple) or isinstance(questions[0], str)
+        else questions
+    )
+    encoder, prompts, findings = processor.encoder(), [], Findings()
+    for row in RecordParser(options).parse_shards(list_shards([DataSource(rows)], options)):
         if isinstance(row, DataError):
             raise row
         findings.add(row.unused_keys, row.warnings, row.conversation.origin)
-        messages = list(row.conversation.messages)
-        while messages and messages[-1].role == "assistant":
-            messages.pop()
-        conversations.append(row.conversation._replace(messages=tuple(messages)))
+        prompts.append(encoder.encode_prompt(row.conversation))
     for warning in findings.describe_warnings():
         logger.warning("%s", warning)
     if findings.unused_keys:
         logger.warning("%s", describe_unused(findings.unused_keys))
-    return conversations
+    return prompts
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
+
+
+def _as_row(question: object) -> object:
+    if isinstance(question, str):
+        return {"question": question}
+    return as_file({"messages": question} if isinstance(question, list | tuple) else question)
 
 
 def run(config: GenerateConfig) -> int:
-    source, question = required(config.model, "model"), required(config.prompt, "prompt")
+    source = required(config.model, "model")
     config.warn_of_idle_settings()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if config.data is not None:
+        return predict(config)
+    question = required(config.prompt, "prompt")
     if is_masked_model(source):
-        print(escape(_fill_masks(config, source, question, device)))
+        print(
+            escape(_fill_masks(config, source, question, torch.device("cuda" if torch.cuda.is_available() else "cpu")))
+        )
         return 0
-    if config.load_in_4bit:
-        require_bitsandbytes("load_in_4bit")
-    processor = load_processor(config, for_weights=True)
-    row = {name: getattr(config, name) for name in ("image", "video", "start_time", "end_time", "system")}
-    (conversation,) = _parse_questions([{"question": question, **row}], ReadOptions(for_prompts=True))
-    try:
-        prompts = encode_prompts(processor, [conversation._replace(origin="")])  # before the weights load
-    except DataError as error:
-        if error.cause.startswith("unreadable"):  # Its remedy speaks of rows.
-            error.remedy = "Give pictures with --image, and a video with --video."
-        raise
-    dtype = DTYPES[resolve_precision(config.precision)]
-    model = load_for_inference(config, processor, device, dtype, config.load_in_4bit)
-    torch.manual_seed(config.seed)
-    sampling = {"do_sample": True, "temperature": config.temperature} if config.temperature else {}
-    streamer = _EscapingStreamer(processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
-    with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype), fast_products(device, dtype):
-        generate_answers(model, processor, prompts, config.max_new_tokens, streamer=streamer, **sampling)
+    with open_chat(config, question) as say:
+        say(question)
     return 0
-
-
-class _EscapingStreamer(TextStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(escape(text), stream_end)
 
 
 def _fill_masks(config: GenerateConfig, source: str, prompt: str, device: torch.device) -> str:

@@ -36,7 +36,7 @@ def run(config: InspectConfig) -> int:
         raise UsageError(f"start is {config.start}, but {rows.name} has no readable row from there on. Lower it.")
     first = int(from_start.argmax())
     shown = rows.dataset[first : first + config.rows]
-    views = [view_row(conversation, processor) for conversation in conversations_in(shown)]
+    views = [view for conversation in conversations_in(shown) for view in view_row(conversation, processor, options)]
     if not config.html:
         print_rows(views)
         if error := next(rows.errors(), None):

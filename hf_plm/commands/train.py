@@ -1,7 +1,7 @@
 """`train`: from a config to a finished run."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -14,9 +14,11 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 
 from hf_plm.batching.batch import Batch
-from hf_plm.config import TASKS, TrainConfig
-from hf_plm.config.base import required
-from hf_plm.errors import DataError, UsageError, escape
+from hf_plm.config import TrainConfig
+from hf_plm.config.base import T, required
+from hf_plm.config.shared import MASKED_LM
+from hf_plm.errors import DataError, UsageError, escape, plural
+from hf_plm.media.transforms import Transform
 from hf_plm.models.adapters import load_adapter
 from hf_plm.models.precision import DTYPES
 from hf_plm.run_folder import (
@@ -38,12 +40,14 @@ from hf_plm.training.distributed import (
     start_accelerator,
     sync_errors,
 )
+from hf_plm.training.export import create_repository, upload_run
 from hf_plm.training.failures import explain_full_disk, explain_lost_processes
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
 from hf_plm.training.loop import Loop
 from hf_plm.training.memory import explain_out_of_memory
+from hf_plm.training.metrics import Callback
 from hf_plm.training.model_setup import ModelSetup, require_bitsandbytes
-from hf_plm.training.resume import resume_point
+from hf_plm.training.resume import last_step_of, reopen, resume_point
 from hf_plm.training.state import MISREAD, StateKey, TrainingState
 from hf_plm.training.task import Processor, Task, TrainResult
 
@@ -57,7 +61,12 @@ def run(config: TrainConfig) -> int:
 
 
 def train(
-    config: TrainConfig, *, model: PreTrainedModel | None = None, processor: Processor | None = None
+    config: TrainConfig,
+    *,
+    model: PreTrainedModel | None = None,
+    processor: Processor | None = None,
+    callbacks: Sequence[Callback] = (),
+    transform: Transform | None = None,
 ) -> TrainResult:
     """Run the training that a config describes.
 
@@ -65,6 +74,11 @@ def train(
         config (`TrainConfig`): The settings.
         model (`PreTrainedModel`, *optional*): A model to train in place, instead of loading `config.model`.
         processor (`PLMProcessor`, *optional*): Its processor; for other tasks, its image processor or tokenizer.
+        callbacks (`list[Callable]`, *optional*):
+            Functions that get the metrics of each step and each evaluation as a `dict`, on the first rank. If one
+            returns `True`, the run ends there, and is evaluated and saved as if it had reached its last step.
+        transform (`Callable`, *optional*):
+            Augmentation: a function from PIL picture to PIL picture, applied to training rows at each read.
 
     Returns:
         `TrainResult`: With `output_dir`, `steps`, `metrics` (of the last step and the last evaluation) and
@@ -88,15 +102,21 @@ def train(
         required(config.model, "model")
     if (model is None) != (processor is None):
         raise UsageError("Give both model and processor, or neither.")
+    if not isinstance(callbacks, Sequence) or not all(callable(one) and not isinstance(one, type) for one in callbacks):
+        raise UsageError(
+            "callbacks must be a list of functions that take a dict. For a TrainerCallback, use PLMTrainer."
+        )
+    if transform and config.task == MASKED_LM:
+        raise UsageError(f"transform changes pictures, and the task {MASKED_LM} has none. Leave it out.")
     if launcher_asks_for_fsdp():
         config = replace(config, fsdp=True)
     output_dir = None if config.is_dry_run else Path(required(config.output_dir, "output_dir"))
     if config.is_dry_run and config.max_memory:
-        return import_module(TASKS[config.task]).estimate(config, model, processor)
+        return import_module(config.task_module).estimate(config, model, processor)
     if config.load_in_4bit or config.optimizer == "adamw_8bit":
         require_bitsandbytes("load_in_4bit" if config.load_in_4bit else "The optimizer adamw_8bit")
     if should_launch(config):
-        return launch("train", config, in_memory=model is not None)
+        return launch("train", config, in_memory=model is not None or bool(callbacks or transform))
     if missing_trackers := set(config.report_to or ()) - {str(name) for name in get_available_trackers()}:
         names = ", ".join(sorted(missing_trackers))
         raise UsageError(f"report_to names {names}, which is no installed tracker. Install it with pip.")
@@ -108,7 +128,13 @@ def train(
         with sync_errors():
             if output_dir and accelerator.is_main_process:
                 stack.enter_context(lock_output_dir(output_dir, config))
-        return _train(accelerator, config, output_dir, model, processor, stack)
+                if config.push_to_hub:
+                    create_repository(config)
+        result = _train(accelerator, config, output_dir, model, processor, stack, callbacks, transform)
+        with sync_errors():
+            if output_dir and config.push_to_hub and accelerator.is_main_process and not result.interrupted:
+                upload_run(config, output_dir)
+        return result
 
 
 def _train(
@@ -118,18 +144,19 @@ def _train(
     model: PreTrainedModel | None,
     processor: Processor | None,
     stack: ExitStack,
+    callbacks: Sequence[Callback],
+    transform: Transform | None,
 ) -> TrainResult:
     layout = parallel_layout(accelerator, config, config.gradient_accumulation, config.seed)
     layout = replace(layout, is_sharded=config.fsdp and layout.world_size > 1)
     if config.fsdp and not layout.is_sharded:
         logger.warning("fsdp has nothing to shard among, with one rank. For several, set replication_factor.")
     settings = config.fixed_settings() | {StateKey.MICROBATCHES_PER_STEP: layout.num_slots}
-    checkpoint = None
-    if output_dir and config.resume:
-        with sync_errors():
-            found = [resume_point(output_dir)] if accelerator.is_main_process else []
-        (checkpoint,) = gather_object(found)
+    checkpoint = _on_first_rank(accelerator, resume_point, output_dir) if output_dir and config.resume else None
     state = TrainingState.read(checkpoint) if checkpoint else TrainingState(settings, {})
+    is_extended = checkpoint is not None and checkpoint == output_dir and state.has_other_length(settings)
+    if is_extended:
+        state.take_length(settings)
     if checkpoint:
         state.require_same_settings(settings, checkpoint)  # These first, because it takes no time.
 
@@ -144,15 +171,20 @@ def _train(
         device=accelerator.device,
         dtype=compute_dtype(accelerator),
         returns_model=model is not None and not layout.is_sharded,
+        transform=transform,
     )
     if model is not None and context.returns_model:
         stack.enter_context(_restoring(model, DTYPES[config.save_dtype]))
     torch.manual_seed(config.seed)
-    build = import_module(TASKS[config.task]).build
+    build = import_module(config.task_module).build
     with main_process_first(accelerator), _explaining_release_1(state, checkpoint):
         task: Task[Batch] = build(context, model, processor)
 
-    fingerprints = {StateKey.MODEL: task.model_fingerprint, **task.data_fingerprints}
+    fingerprints = {
+        StateKey.MODEL: task.model_fingerprint,
+        StateKey.TRANSFORM: bool(transform),
+        **task.data_fingerprints,
+    }
     require_same_on_all_ranks(
         {
             **fingerprints,
@@ -163,7 +195,10 @@ def _train(
     fingerprints |= context.ledger.stored_fingerprints()
     if checkpoint:
         state.require_same_fingerprints(fingerprints, checkpoint)
-        if checkpoint == output_dir:
+        if is_extended:
+            checkpoint = _reopen(accelerator, checkpoint, state, task.train_loader.total_steps)
+            state = TrainingState.read(checkpoint)
+        elif checkpoint == output_dir:
             accelerator.print(escape(f"The run in {output_dir} is already finished."))
             if context.returns_model and config.lora_rank:
                 load_adapter(task.model, str(checkpoint / ADAPTER_FOLDER))
@@ -186,7 +221,24 @@ def _train(
     setup = ModelSetup(task.model, context.device, context.dtype)
     if context.returns_model:
         stack.callback(setup.restore)
-    return Loop(accelerator, config, task, setup, layout, state, checkpoint, output_dir).run()
+    return Loop(accelerator, config, task, setup, layout, state, checkpoint, output_dir, callbacks).run()
+
+
+def _on_first_rank(accelerator: Accelerator, function: Callable[..., T], *arguments: object) -> T:
+    """All ranks get its result, or its error."""
+    with sync_errors():
+        results = [function(*arguments)] if accelerator.is_main_process else []
+    return gather_object(results)[0]
+
+
+def _reopen(accelerator: Accelerator, output_dir: Path, state: TrainingState, total_steps: int) -> Path:
+    """The checkpoint from which a finished run goes on to its new length."""
+    if total_steps <= state.step:
+        raise UsageError(
+            f"The run in {output_dir} has taken {plural(state.step, 'step')}, and these settings make {total_steps}. "
+            "To extend it, raise training_steps or, if that is not set, epochs."
+        )
+    return _on_first_rank(accelerator, lambda: reopen(last_step_of(output_dir, state), state.settings))
 
 
 @contextmanager

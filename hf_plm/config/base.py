@@ -4,7 +4,7 @@ import inspect
 import logging
 import os
 import textwrap
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 from typing import TypeAlias, TypeVar
 
@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 Data: TypeAlias = PathLike | Iterable[object]
 """A path, glob or Hub name; a list of those; or rows in memory, such as a `Dataset`."""
+
+Function: TypeAlias = str | Callable[..., object]
+"""A score's name, `file.py:function` or `module:function`; in Python, also the function itself."""
 
 
 def setting(
@@ -62,6 +65,16 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def plain_value(value: object) -> object:
+    """A setting's value, with each function in a list as its name."""
+    if not (isinstance(value, list) and any(map(callable, value))):
+        return value
+    return [
+        f"{one.__module__}:{getattr(one, '__qualname__', type(one).__name__)}" if callable(one) else one
+        for one in value
+    ]
+
+
 def required(value: T | None, name: str) -> T:
     """The value of a setting that has no default."""
     if value is None:
@@ -80,6 +93,7 @@ def with_settings_in_docstring(cls: type[T]) -> type[T]:
         if item.metadata["tasks"] and hasattr(cls, "task"):
             notes.append(f"Only for the task {' or '.join(item.metadata['tasks'])}.")
         kind = "path or dataset" if item.type == Data | None else inspect.formatannotation(item.type)
+        kind = "list[str | Callable]" if item.type == list[Function] | None else kind
         lines.append(f"    {item.name} (`{kind.removesuffix(' | None')}`, *optional*{default}):")
         lines.append(textwrap.indent(textwrap.fill(" ".join(notes), 100), " " * 8))
     summary, heading, example = inspect.cleandoc(cls.__doc__ or "").partition("Example:")
@@ -119,6 +133,7 @@ class Config:
     def as_dict(self) -> JsonDict:
         """Plain values, for YAML. Data that is held in memory becomes None."""
         values = {item.name: getattr(self, item.name) for item in fields(self)}
+        values |= {name: plain_value(values[name]) for name in values.keys() & {"metrics", "rewards"}}
         for name in values.keys() & {"data", "eval_data"}:
             data = values[name]
             if isinstance(data, list | tuple) and all(isinstance(one, str | os.PathLike) for one in data):

@@ -55,25 +55,50 @@ class Media(NamedTuple):
         return self._replace(path="".join(path + ending for path in paths))
 
 
+class Rejected(NamedTuple):
+    """The worse side of a preference pair. Supervised training does without it, so its faults are kept, not raised."""
+
+    messages: tuple[Message, ...] = ()
+    media: tuple[Media, ...] | None = None  # None if it has the chosen side's
+    regions: str | None = None
+    error: str | None = None  # `DataError.to_json`, if it cannot be read
+
+
 class Conversation(NamedTuple):
-    """One row. The fields are also the columns of `read_conversations`."""
+    """One row. The fields are also the columns of `read_conversations`; the last two, only if they are used."""
 
     messages: tuple[Message, ...]
     media: tuple[Media, ...] = ()
     regions: str | None = None  # JSON with bbox, width and height
     answers: tuple[str, ...] = ()  # every accepted form of the last answer, where the row gives several
     origin: str = ""  # the file and row, for messages
+    rejected: Rejected | None = None
+    row_columns: str | None = None  # `RowColumns.to_json`, for scores and rewards
+
+    def rejected_side(self) -> "Conversation":
+        assert self.rejected
+        messages, media, regions, error = self.rejected
+        if error:
+            raise DataError.from_json(error)
+        return Conversation(messages, self.media if media is None else media, regions, origin=self.origin)
+
+
+CONVERSATION_COLUMNS, OPTIONAL_COLUMNS = Conversation._fields[:5], Conversation._fields[5:]
 
 
 def conversations_in(batch: Mapping[str, list[Any]]) -> Iterator[Conversation]:
     """The conversations in a batch of rows from `read_conversations`."""
-    if not all(column in batch for column in Conversation._fields):
-        raise DataError(f"these rows have the columns {list(batch)}", "Pass them through read_conversations first.")
-    for messages, media, regions, answers, origin in zip(*(batch[name] for name in Conversation._fields), strict=True):
-        yield Conversation(
-            tuple([Message(**message) for message in messages]),
-            tuple([Media(**item) for item in media]),
-            regions,
-            tuple(answers),
-            origin,
-        )
+    columns = [batch.get(name) or [None] * len(batch["messages"]) for name in Conversation._fields]
+    for messages, media, regions, answers, origin, rejected, row_columns in zip(*columns, strict=True):
+        if rejected:
+            own_media = None if rejected["media"] is None else _media(rejected["media"])
+            rejected = Rejected(_messages(rejected["messages"]), own_media, rejected["regions"], rejected["error"])
+        yield Conversation(_messages(messages), _media(media), regions, tuple(answers), origin, rejected, row_columns)
+
+
+def _messages(items: list[dict[str, Any]]) -> tuple[Message, ...]:
+    return tuple([Message(**item) for item in items])
+
+
+def _media(items: list[dict[str, Any]]) -> tuple[Media, ...]:
+    return tuple([Media(**item) for item in items])

@@ -99,6 +99,9 @@ class Fields:
                 return self._values[name]
         return None
 
+    def is_taken(self, name: str) -> bool:
+        return name in self._taken
+
     def child(self, given: Mapping[Any, object], name: str) -> "Fields":
         """An object under the key `name`, whose own keys join the account."""
         self._children.append(Fields(given, f"{self._path}{self._spellings.get(name, name)}."))

@@ -27,6 +27,12 @@ def column(dataset: Dataset, name: str) -> pa.ChunkedArray:
     return _in_order(dataset, pc.struct_field(dataset.data.column(name), field))
 
 
+def without_empty_columns(dataset: Dataset, names: Iterable[str]) -> Dataset:
+    """The dataset, with its fingerprint, without those of these columns that hold only null."""
+    empty = [name for name in names if dataset.data.column(name).null_count == len(dataset.data)]
+    return dataset.remove_columns(empty, new_fingerprint=dataset_fingerprint(dataset)) if empty else dataset
+
+
 def list_lengths(dataset: Dataset, name: str) -> np.ndarray:
     """The length of each list or string in a column."""
     values = dataset.data.column(name)

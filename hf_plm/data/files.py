@@ -13,7 +13,7 @@ from uuid import uuid4
 import fsspec
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, load_from_disk
 
-from hf_plm.data.arrow_rows import dataset_rows, iterable_rows, numbered, parquet_rows, with_class_names
+from hf_plm.data.arrow_rows import dataset_rows, iterable_rows, numbered, parquet_rows
 from hf_plm.data.cache import cache_key, warn_about_source
 from hf_plm.data.columns import dataset_fingerprint
 from hf_plm.data.folders import folder_content
@@ -38,6 +38,7 @@ from hf_plm.data.table_rows import csv_rows, spreadsheet_rows
 from hf_plm.data.tar_rows import sidecar_rows, tar_rows
 from hf_plm.data.text import KnownColumns, Record, file_errors, open_bytes, open_text
 from hf_plm.errors import DataError, first_few
+from hf_plm.rows.arrow import with_class_names
 
 _JSON_START = re.compile(r'{|\[\s*([][{"]|$)')  # and not a title in brackets
 _TAR_MEMBER_NAMES = {"jpg", "jpeg", "png", "webp", "mp4", "txt", "json"}  # the columns that `datasets` makes of a tar

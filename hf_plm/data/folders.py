@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_plm.data.cache import warn_about_source
-from hf_plm.data.sources import DATA_FILE, is_prepared, require_no_split
+from hf_plm.data.sources import DATA_FILE, is_prepared, matching_paths, require_no_split
 from hf_plm.errors import DataError, first_few, plural
 from hf_plm.media.files import MEDIA_SUFFIXES, natural_order
 
@@ -62,6 +62,17 @@ def folder_content(folder: Path, split: str | None) -> FolderContent:
             "To choose others, set split or give a glob."
         )
     return content
+
+
+def bare_media(name: str, has_question: bool) -> list[Path]:
+    """The pictures and videos that a folder, file or glob holds, if no file beside them says what to ask of each."""
+    paths = matching_paths(name)
+    files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
+    media = sorted((file for file in files if file.suffix.lower() in MEDIA_SUFFIXES), key=natural_order)
+    data = [file for file in files if DATA_FILE.fullmatch(file.name)]
+    # With a question, the folder's other files may be anything, such as the predictions themselves.
+    has_rows = any(file.name.lower().startswith("metadata.") for file in data) if has_question else bool(data)
+    return [] if has_rows else media
 
 
 def _of_split(files: list[Path], folder: Path, split: str | None) -> list[Path]:

@@ -41,7 +41,7 @@ class Identity(NamedTuple):
 
 def identify(rows: Dataset, identity_of: Callable[[Row], Identity]) -> pa.Table:
     """A table with a row for each. It is cached until one of the files changes."""
-    key = cache_key(dataset_fingerprint(rows), len(rows))
+    key = cache_key(dataset_fingerprint(rows), len(rows), identity_of.__name__)
     table = _cached(key, lambda: _identify_rows(rows, identity_of))
     files = pc.list_flatten(table["files"]).combine_chunks()
     distinct = files.filter(pc.not_equal(files, "")).unique()

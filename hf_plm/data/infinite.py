@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from hf_plm.data.files import Shard, list_shards
-from hf_plm.data.parse import RowParser
+from hf_plm.data.parse import RecordParser
 from hf_plm.data.sources import DataSource, ReadOptions, no_rows
 from hf_plm.data.text import Record
 
@@ -39,10 +39,10 @@ class InfiniteSources:
     """Weighted sources or, without weights, all of them joined into one."""
 
     def __init__(self, sources: Sequence[DataSource], options: ReadOptions, seed: int) -> None:
-        self._seed = seed
+        self._seed, self.options = seed, options
         groups = [[source] for source in sources] if all(source.weight for source in sources) else [list(sources)]
         self.weights = [group[0].weight or 1 for group in groups]
-        self.parser = RowParser(options)
+        self.parser = RecordParser(options)
         self._shards = [
             [shard for shard in list_shards(group, options, streaming=True) if self._has_rows(shard)]
             for group in groups

@@ -15,7 +15,8 @@ from datasets import Dataset, Features
 from hf_plm.config.base import Data
 from hf_plm.conversation import Media, conversations_in
 from hf_plm.data.cache import cache_folder, cache_key
-from hf_plm.data.columns import column, dataset_fingerprint
+from hf_plm.data.columns import column, dataset_fingerprint, without_empty_columns
+from hf_plm.data.pairs import usable_pairs
 from hf_plm.data.prepared_folder import load_prepared
 from hf_plm.data.read import Rows, read_rows, warn_of_unused_keys
 from hf_plm.data.rejects import (
@@ -33,12 +34,12 @@ from hf_plm.errors import DataError
 from hf_plm.media.files import files_version
 from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import EXAMPLE_SCHEMA, leave_out_bytes
+from hf_plm.processor.example import EXAMPLE_SCHEMA, OPTIONAL_SCHEMA, leave_out_bytes
 from hf_plm.storage import PathLike
 
 logger = logging.getLogger(__name__)
 
-_SCHEMA = EXAMPLE_SCHEMA.append(pa.field("error", pa.string()))
+_SCHEMA = pa.schema([*EXAMPLE_SCHEMA, *OPTIONAL_SCHEMA, pa.field("error", pa.string())])
 _BYTES_PER_BATCH = 2**25
 _BATCHES_PER_PROCESS = 10  # Below this, starting a process costs more than it saves.
 
@@ -115,14 +116,16 @@ def load_examples(
     data, name = sources[0].data, sources[0].path
     if len(sources) == 1 and isinstance(data, Dataset) and set(EXAMPLE_SCHEMA.names) <= set(data.column_names):
         _require_no_reading(options, "the dataset")
-        return Prepared(data, Summary(len(data)), lambda: iter(()))
-    if len(sources) == 1 and name and is_prepared(Path(name).expanduser()):
+        name, prepared = "the dataset", Prepared(data, Summary(len(data)), lambda: iter(()))
+    elif len(sources) == 1 and name and is_prepared(Path(name).expanduser()):
         _require_no_reading(options, name)
         prepared = load_prepared(Path(name).expanduser(), processor)
     else:
         rows = read_rows(sources, options)
         warn_of_unused_keys(rows)
         name, prepared = rows.name, encode_rows(rows, processor, options)
+    if options.for_pairs:
+        prepared = usable_pairs(prepared, options.skip_bad_rows)
     if not len(prepared.examples):
         raise nothing_usable(name, prepared.errors())
     if not quiet:
@@ -144,15 +147,17 @@ def encode_rows(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> Pr
         # Rows that fail are cached too, so skipping is no part of the key.
         media_version = files_version(_media_paths(rows.dataset))
         key = cache_key(
-            dataset_fingerprint(rows.dataset), len(rows.dataset), processor.encoding_settings, media_version
+            dataset_fingerprint(rows.dataset),
+            len(rows.dataset),
+            processor.encoding_settings,
+            media_version,
+            options.for_prompts,
         )
-        encode = partial(
-            _encode_table, processor=processor, skip=options.skip_bad_rows, shares_media=bool(rows.media_file)
-        )
+        encode = partial(_encode_table, processor=processor, options=options, shares_media=bool(rows.media_file))
         table = map_rows(rows.dataset, encode, _SCHEMA, options.num_proc, new_fingerprint=key, desc="Preparing")
         if rows.media_file:
             table = examples_with_media(table, rows.media_file)
-    encoded = drop_failed_rows(table, options.skip_bad_rows)
+    encoded = drop_failed_rows(without_empty_columns(table, OPTIONAL_SCHEMA.names), options.skip_bad_rows)
     counts = pc.value_counts(column(table, "shortened").drop_null()).to_pylist()
     shortened = Counter({item["values"]: item["counts"] for item in counts})
     whole = shortened.pop("", 0)
@@ -162,19 +167,18 @@ def encode_rows(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> Pr
     )
 
 
-def _encode_table(table: pa.Table, processor: PLMProcessor, skip: bool, shares_media: bool) -> pa.Table:
+def _encode_table(table: pa.Table, processor: PLMProcessor, options: ReadOptions, shares_media: bool) -> pa.Table:
     encoder, rows = processor.encoder(), []
     for conversation in conversations_in(table.to_pydict()):
-        try:
-            row = encoder.encode(conversation).to_row()
-        except DataError as error:
-            if not skip:
-                raise
-            row = {"error": reject_line(error)}
-        else:
+        result = encoder.try_encode(conversation, options.for_prompts)
+        if not isinstance(result, DataError):
+            rows.append(result.to_row())
             if shares_media:
-                leave_out_bytes(row, conversation.media)
-        rows.append(row)
+                leave_out_bytes(rows[-1], conversation.media)
+        elif options.skip_bad_rows:
+            rows.append({"error": reject_line(result)})
+        else:
+            raise result
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
@@ -205,8 +209,10 @@ def map_rows(
 
 
 def _media_paths(rows: Dataset) -> Iterator[str]:
-    for batch in rows.select_columns("media").with_format("arrow").iter(4096):
-        media = pc.list_flatten(batch["media"])
-        files = pc.struct_field(media, "path").filter(pc.struct_field(media, "data").is_null())
-        for path in files.unique().to_pylist():
-            yield from Media("video", path).paths
+    names = [name for name in ("media", "rejected") if name in rows.column_names]
+    for batch in rows.select_columns(names).with_format("arrow").iter(4096):
+        for name in names:
+            media = pc.list_flatten(batch[name] if name == "media" else pc.struct_field(batch[name], "media"))
+            files = pc.struct_field(media, "path").filter(pc.struct_field(media, "data").is_null())
+            for path in files.unique().to_pylist():
+                yield from Media("video", path).paths

@@ -16,7 +16,7 @@ from hf_plm.data.rejects import Prepared, Summary, read_rejects, write_rejects
 from hf_plm.data.sources import PREPARED_RECORD
 from hf_plm.errors import UsageError, describe_changes
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import MEDIA_COLUMN, MEDIA_JSON_FIELD, with_media_paths
+from hf_plm.processor.example import MEDIA_COLUMN, MEDIA_JSON_FIELD, PAIR_COLUMN, with_media_paths
 from hf_plm.run_folder import REJECTS_FILE
 from hf_plm.storage import atomic_folder, read_record, write_record
 
@@ -60,9 +60,10 @@ def load_prepared(folder: Path, processor: PLMProcessor) -> Prepared:
 def _with_paths(examples: Dataset, new_path: Callable[[str], str], title: str) -> Dataset:
     # Redone each time, as the media may move again; and written to the cache, as the folder may be read-only.
     key = cache_key(dataset_fingerprint(examples), examples.cache_files)
+    names = [name for name in (MEDIA_COLUMN, PAIR_COLUMN) if name in examples.column_names]
     return examples.map(
-        lambda stored: {MEDIA_COLUMN: with_media_paths(stored, new_path)},
-        input_columns=MEDIA_COLUMN,
+        lambda *values: {name: with_media_paths(one, new_path) for name, one in zip(names, values, strict=True)},
+        input_columns=names,
         features=examples.features,
         cache_file_name=str(cache_folder() / f"paths-{key}.arrow"),
         load_from_cache_file=False,
@@ -72,7 +73,8 @@ def _with_paths(examples: Dataset, new_path: Callable[[str], str], title: str) -
 
 def _has_downloads(examples: Dataset) -> bool:
     folder_in_json = json.dumps(str(downloads_folder())).removesuffix('"')
-    return pc.any(pc.match_substring(column(examples, MEDIA_JSON_FIELD), folder_in_json)).as_py()
+    names = [MEDIA_JSON_FIELD, f"{PAIR_COLUMN}.media"] if PAIR_COLUMN in examples.column_names else [MEDIA_JSON_FIELD]
+    return any(pc.any(pc.match_substring(column(examples, name), folder_in_json)).as_py() for name in names)
 
 
 def _copy_download(path: str, partial: Path, folder: Path) -> str:

@@ -15,15 +15,17 @@ from datasets import Dataset
 from filelock import FileLock
 
 from hf_plm.config.base import Data
+from hf_plm.conversation import OPTIONAL_COLUMNS
 from hf_plm.data.cache import INFO_FILE, cache_folder, cache_key, record_warnings, warn_about_source
-from hf_plm.data.columns import dataset_fingerprint
+from hf_plm.data.columns import dataset_fingerprint, without_empty_columns
 from hf_plm.data.files import list_shards
-from hf_plm.data.parse import CONVERSATION_SCHEMA, ParsedRow, RowParser
+from hf_plm.data.parse import CONVERSATION_SCHEMA, RecordParser
 from hf_plm.data.rejects import Summary, nothing_usable, read_rejects, reject_line, should_skip, write_rejects
 from hf_plm.data.shared_media import conversations_with_media, share
 from hf_plm.data.sources import DataSource, ReadOptions, require_no_split
 from hf_plm.errors import DataError
 from hf_plm.rows.findings import Findings, describe_unused
+from hf_plm.rows.parse import ParsedRow
 from hf_plm.run_folder import REJECTS_FILE
 from hf_plm.storage import JsonDict, PathLike, atomic_folder, read_json_file
 
@@ -80,7 +82,8 @@ def read_conversations(
             The file that lists skipped rows. By default it lies in the cache, and a warning names it.
 
     Returns:
-        `Dataset`: With the columns `messages`, `media`, `regions`, `answers` and `origin`.
+        `Dataset`: With the columns `messages`, `media`, `regions`, `answers` and `origin`; and `rejected`, if any
+        row is a preference pair.
 
     Raises:
         `DataError`: For the first bad row, unless skipping, and if no row can be used.
@@ -129,13 +132,14 @@ def read_rows(sources: Sequence[DataSource], options: ReadOptions) -> Rows:
             shutil.rmtree(folder)
         was_cached = folder.exists()
         if not was_cached:
-            _write_cache(RowParser(options).parse_shards(shards), folder, name, options.skip_bad_rows)
+            _write_cache(RecordParser(options).parse_shards(shards), folder, name, options.skip_bad_rows)
     info = _read_info(folder)
     if was_cached:
         for text in info["warnings"]:
             warn_about_source(text)
+    dataset = conversations_with_media(folder / _ROWS_FILE, cache_folder() / info["media_file"], folder.name)
     rows = Rows(
-        dataset=conversations_with_media(folder / _ROWS_FILE, cache_folder() / info["media_file"], folder.name),
+        dataset=without_empty_columns(dataset, OPTIONAL_COLUMNS),
         name=name,
         shapes=Counter(info["shapes"]),
         warnings=(*warnings, *info["warnings"]),

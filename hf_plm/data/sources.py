@@ -7,16 +7,18 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from hf_plm.config import DataConfig, EvaluateConfig, OnErrorConfig, require_encoding
+from hf_plm.config import EvaluateConfig
 from hf_plm.config.base import Data
+from hf_plm.config.shared import PREFERENCE_OBJECTIVES, DataConfig, OnErrorConfig, require_encoding
 from hf_plm.data.cache import warn_about_source
 from hf_plm.errors import DataError, UsageError, quoted
 from hf_plm.processes import is_main_process
+from hf_plm.rows.options import ParseOptions
 from hf_plm.storage import PathLike, parse_yaml
 
 T = TypeVar("T")
@@ -41,26 +43,29 @@ class DataSource(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(ParseOptions):
     """How sources are read. The repr is part of the cache key, so it leaves out what cannot change the cache."""
 
     media_root: PathLike | None = field(default=None, repr=False)  # The key has each shard's own.
-    columns: Mapping[str, str] | None = None
-    ignore_columns: Sequence[str] = ()
     encoding: str | None = None
     split: str | None = None
     allow_urls: bool = False
-    refuse_blind_rows: bool = False  # Even an id that seems to name a row's missing media is an error.
-    for_prompts: bool = False  # Rows need no answer.
     skip_broken_files: bool = False  # Count a file that cannot be read to its end as one more bad row, for a report.
     skip_bad_rows: bool = field(default=False, repr=False)
+    for_pairs: bool = field(default=False, repr=False)  # A row that is no usable preference pair is a bad row.
     retry_downloads: bool = field(default=True, repr=False)  # those that failed when the cache was made
     num_proc: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.ignore_columns, str):
-            object.__setattr__(self, "ignore_columns", [self.ignore_columns])
+        super().__post_init__()
         require_encoding(self.encoding)
+
+    def using(self, columns: Iterable[str]) -> "ReadOptions":
+        """These columns are read by something else, such as a reward, and so are not reported as unused."""
+        from hf_plm.rows.column_mapping import COLUMNS
+
+        others = [name for name in columns if name.lower() not in COLUMNS and name not in (self.columns or {}).values()]
+        return replace(self, ignore_columns=[*self.ignore_columns, *others]) if others else self
 
     @staticmethod
     def from_config(config: DataConfig) -> "ReadOptions":
@@ -73,6 +78,11 @@ class ReadOptions:
             split=config.split,
             allow_urls=config.allow_urls,
             refuse_blind_rows=isinstance(config, EvaluateConfig),
+            for_prompts=config.objective == "grpo",
+            for_pairs=config.objective in PREFERENCE_OBJECTIVES and not isinstance(config, EvaluateConfig),
+            keep_columns=config.objective == "grpo"
+            or isinstance(config, EvaluateConfig)
+            or bool(getattr(config, "metrics", None)),
             skip_broken_files=not isinstance(config, OnErrorConfig),
             skip_bad_rows=not isinstance(config, OnErrorConfig) or config.on_error == "skip",
             retry_downloads=is_main_process(),  # If another rank's try worked, the two would read different rows.

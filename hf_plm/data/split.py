@@ -28,6 +28,11 @@ def split_rows(dataset: Dataset, held_out: np.ndarray) -> tuple[Dataset, Dataset
     return training, evaluation
 
 
+def fixed_sample(num_rows: int, limit: int | None) -> np.ndarray:
+    """The indices of at most `limit` rows, in order, and the same each time."""
+    return np.sort(np.random.default_rng(0).permutation(num_rows)[:limit])
+
+
 def linked_groups(keys: Iterable[Iterable[Hashable]]) -> np.ndarray:
     """For each row, a number shared by all the rows that are linked to it through one of their keys."""
     leader: list[int] = []  # union-find: each row's parent in its group

@@ -1,109 +1,154 @@
-"""Batches of prompts, and the model's answers to them."""
+"""Examples to answers, a batch at a time, with each picture decoded and prefilled once for all its questions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import PerceptionLMForConditionalGeneration
+from torch import nn
 
-from hf_plm.conversation import Conversation
-from hf_plm.errors import DataError, require_at_least
+from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.collate import PLMCollator
+from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
+from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.errors import DataError
+from hf_plm.generation.decoder import Decoder, Request
+from hf_plm.generation.decoding import Completion, Decoding, Ending
+from hf_plm.generation.stock import needs_stock_generate, stock_generate
+from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.forward import unwrap_plm
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example, Row
 
 
-class Prompt(NamedTuple):
-    """Tokens up to where an answer starts, and their pixels."""
-
-    input_ids: torch.Tensor  # [length]
-    tiles: torch.Tensor  # uint8 [tiles, 3, S, S]
-
-
-class Question(NamedTuple):
-    """The last question of an example."""
-
-    row: int  # the example's index among those given
-    origin: str
-    text: str  # the prompt without its image tokens
-    prompt: Prompt
-    answers: list[str]  # those that are accepted
+class Answer(NamedTuple):
+    index: int  # type: ignore[assignment]  # of its example
+    prompt: Example  # with the accepted answers
+    question: str  # the text of the last turn
+    completion: Completion
 
 
-def encode_prompts(processor: PLMProcessor, conversations: Sequence[Conversation]) -> list[Prompt]:
-    """Prompts for conversations that end on a question."""
-    encoder, prompts = processor.encoder(), []
-    for conversation in conversations:
-        example = encoder.encode(conversation, as_prompt=True)
-        try:
-            if not 0 < example.length < processor.max_length:
-                raise DataError(
-                    f"the prompt has {example.length} tokens, and must have from 1 to {processor.max_length - 1}",
-                    "Raise max_length, or lower max_tiles or max_frames.",
-                    cause="too long",
-                )
-            tiles = processor.load_tiles(example.visuals)
-        except DataError as error:
-            raise error.at(conversation.origin) from None
-        ids, _ = processor.unfold(example)
-        prompts.append(Prompt(torch.from_numpy(ids), tiles))
-    return prompts
+class AnsweredBatch(NamedTuple):
+    answers: list[Answer]
+    errors: list[DataError]  # of rows whose media could not be loaded
+    packed: PackedBatch
+    states: torch.Tensor | None  # of `packed`, unless `model.generate` answered
 
 
-def last_questions(processor: PLMProcessor, rows: Sequence[Row]) -> list[Question]:
-    """Prepared examples, each cut before its last answer.
+def plan_batches(sizes: ExampleSizes, rows: Iterable[int], max_tokens: int, max_rows: int) -> list[list[int]]:
+    """The rows in their order, but with those of one prefix together.
 
-    Rows whose media cannot be loaded are left out: taking their loss, which comes first, has reported them.
+    A prefix's rows are parted only by `max_tokens`. If they are more than `max_rows`, they take turns in the decoder.
     """
-    tokenizer = processor.tokenizer
-    layout, questions = tokenizer.layout(processor.conversation_format), []
-    for index, row in enumerate(rows):
-        example = Example.from_row(row)
-        ids, labels = processor.unfold(example)
-        prompt_ids, answer_ids = layout.last_answer(ids.tolist(), labels.tolist())
-        num_tiles = prompt_ids.count(tokenizer.image_token_id) // processor.tokens_per_tile
-        try:
-            prompt = Prompt(torch.tensor(prompt_ids), processor.load_tiles(example.visuals)[:num_tiles])
-        except DataError:
-            continue
-        answer = tokenizer.decode(answer_ids, skip_special_tokens=True).removeprefix(layout.answer_lead).strip()
-        text = tokenizer.decode([token for token in prompt_ids if token != tokenizer.image_token_id])
-        questions.append(Question(index, example.origin, text, prompt, list(example.answers) or [answer]))
-    return questions
+    groups: dict[int, list[int]] = {}
+    for row in rows:
+        groups.setdefault(int(sizes.prefix_keys[row]) or -1 - row, []).append(row)
+    batches: list[list[int]] = []
+    room = 0
+    for group in groups.values():
+        prefix_length = int(sizes.prefix_lengths[group[0]])
+        lengths = (sizes.lengths[group] - prefix_length).tolist()
+        room -= prefix_length
+        if not batches or sum(lengths) > room or len(batches[-1]) + len(group) > max_rows:
+            room = -1
+        for row, length in zip(group, lengths, strict=True):
+            if length > room:
+                batches.append([])
+                room = max_tokens - prefix_length
+            batches[-1].append(row)
+            room -= length
+    return batches
 
 
-def generate_answers(
-    model: PerceptionLMForConditionalGeneration,
-    processor: PLMProcessor,
-    prompts: Sequence[Prompt],
-    max_new_tokens: int,
-    **options: object,
-) -> list[str]:
-    """Answer the prompts as one batch: greedily, unless `options` for `model.generate` say otherwise."""
-    require_at_least(1, max_new_tokens=max_new_tokens)
-    if not prompts:
-        return []
-    tokenizer = processor.tokenizer
-
-    def pad_left(rows: list[torch.Tensor], value: int) -> torch.Tensor:
-        return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left").to(model.device)
-
-    inputs = {
-        "input_ids": pad_left([prompt.input_ids for prompt in prompts], tokenizer.pad_token_id),
-        "attention_mask": pad_left([torch.ones_like(prompt.input_ids) for prompt in prompts], 0),
-    }
-    tiles = torch.cat([prompt.tiles for prompt in prompts])
-    if len(tiles):
-        inputs["pixel_values"] = processor.normalize(tiles.to(model.device)).to(model.dtype).unsqueeze(0)
-    stops = processor.stop_tokens
-    is_caption = processor.conversation_format == "warmup"
-    if is_caption:  # A caption ends with its line.
-        stops = stops + [index for index, piece in enumerate(tokenizer.vocabulary.pieces) if b"\n" in piece]
-    defaults = {"do_sample": False, "use_cache": True, "eos_token_id": stops, "pad_token_id": tokenizer.pad_token_id}
-    was_training = model.training
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """No gradients and no dropout, for a while."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
     try:
-        output = model.eval().generate(**inputs, max_new_tokens=max_new_tokens, **defaults | options)
+        with torch.no_grad():
+            yield
     finally:
-        model.train(was_training)
-    answers = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    return [answer.partition("\n")[0] for answer in answers] if is_caption else answers
+        for module in training:
+            module.training = True
+
+
+@dataclass
+class _PromptCollator:
+    processor: PLMProcessor
+    share_prefix: bool
+    with_labels: bool
+
+    def __call__(self, rows: Sequence[Row | Example], seed: int) -> tuple[list[Example], PackedBatch]:
+        """The prompts, and a batch of them. With labels, the whole examples follow them in it, and share them."""
+        examples = list(map(Example.from_row, rows))
+        prompts = list(map(self.processor.encoder().as_prompt, examples))
+        packed = [*prompts, *examples] if self.with_labels else prompts
+        scopes = [index % len(prompts) for index in range(len(packed))]
+        return prompts, PLMCollator(self.processor, packing=True).pack(packed, self.share_prefix, scopes=scopes)
+
+
+@dataclass
+class Answerer:
+    """Use it inside `inference`, and any autocast."""
+
+    model: nn.Module
+    processor: PLMProcessor
+    decoding: Decoding
+    share_prefix: bool = True
+    max_tokens: int | None = None
+    layout: ParallelLayout = field(default_factory=ParallelLayout)
+
+    @property
+    def uses_stock_generate(self) -> bool:
+        return needs_stock_generate(self.model, self.decoding)
+
+    def plan(self, sizes: ExampleSizes, rows: Iterable[int] | None = None) -> list[list[int]]:
+        """The batches of all ranks. They do not depend on how many there are."""
+        if not self.share_prefix:
+            sizes = sizes._replace(prefix_keys=0 * sizes.prefix_keys)
+        rows = range(len(sizes.lengths)) if rows is None else rows
+        return plan_batches(sizes, rows, self.max_tokens or self.processor.max_length, self.decoding.max_rows)
+
+    def own(self, plan: list[list[int]]) -> list[list[int]]:
+        return plan[self.layout.rank :: self.layout.world_size]
+
+    def answer(
+        self,
+        examples: Sequence[Row],
+        batches: list[list[int]],
+        seed_of: Callable[[int], Sequence[int]] = lambda index: (index,),
+        with_labels: bool = False,
+    ) -> Iterator[AnsweredBatch]:
+        """Answer the last question of each example. `with_labels` also computes the states that its loss needs."""
+        dataset = CollatedDataset(examples, _PromptCollator(self.processor, self.share_prefix, with_labels))
+        ending, text_layout = Ending(self.processor), self.processor.encoder().layout
+        with closing(load_in_workers(dataset, self.layout, [(indices, 0) for indices in batches])) as loaded:
+            for indices, (prompts, packed) in zip(batches, loaded, strict=True):
+                rows = sorted(sample.row for sample in packed.samples if 0 <= sample.row < len(prompts))
+                requests = [Request(row, seed_of(indices[row])) for row in rows]
+                packed, states, completions = self._complete(packed, requests, ending)
+                answers = [
+                    Answer(indices[row], prompts[row], text_layout.last_question(prompts[row].input_ids), completion)
+                    for row, completion in completions
+                ]
+                yield AnsweredBatch(answers, list(packed.errors[: len(prompts) - len(rows)]), packed, states)
+
+    def _complete(
+        self, packed: PackedBatch, requests: list[Request], ending: Ending
+    ) -> tuple[PackedBatch, torch.Tensor | None, list[tuple[int, Completion]]]:
+        plm = unwrap_plm(self.model)
+        if not self.uses_stock_generate:
+            packed = packed.to(plm.device)
+            with use_packed_attention(plm):
+                decoder = Decoder(self.model, packed, self.decoding, ending)
+                completions = decoder.complete(requests)
+            return packed, decoder.states, [(one.row, done) for one, done in zip(requests, completions, strict=True)]
+        samples, answered = {sample.row: sample for sample in packed.samples}, []
+        for row, seed, _ in requests:
+            with torch.random.fork_rng([plm.device] if plm.device.type == "cuda" else []):
+                torch.manual_seed(hash(tuple(seed)))
+                completions = stock_generate(self.model, self.processor, packed, samples[row], self.decoding, ending)
+            answered += [(row, completion) for completion in completions]
+        return packed, None, answered

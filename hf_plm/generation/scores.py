@@ -2,24 +2,38 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rapidfuzz.distance import Levenshtein
 
+from hf_plm.media.regions import first_box, first_interval
+
 _ANLS_THRESHOLD = 0.5
 _RELAXED_TOLERANCE = 0.05
+_RECALL_THRESHOLDS = (0.3, 0.5, 0.7, 0.9)
+_OPTION_LABEL = re.compile(r"(?:^|(?<=\s))[(\[]?([A-Z])[.):\]]\s+")
+_ANSWER_LEAD = re.compile(r"(?:the )?(?:correct |best )?(?:answer|option|choice)(?: is)?:? (?:option )?")
+_LETTER = re.compile(r"[(\[]?([a-z])(?:[.):\]]+(?: .*)?)?")
 
 
-def score_answer(prediction: str, answers: Sequence[str]) -> dict[str, float]:
-    """Each of `SCORES`, against the accepted answer that suits it best. Case and runs of whitespace do not count."""
-    prediction, *accepted = (" ".join(text.lower().split()) for text in (prediction, *answers))
-    return {name: float(max(score(prediction, answer) for answer in accepted)) for name, score in SCORES.items()}
+def score_answer(name: str, prediction: str, answers: Sequence[str], question: str = "") -> float | None:
+    """One of `SCORES`, against the accepted answer that suits it best; None if none of those is of its kind."""
+    score = partial(_same_choice, options=options_in(question)) if name == "choice" else SCORES[name]
+    scores = [score(_normalized(prediction), _normalized(answer)) for answer in answers]
+    return max((float(one) for one in scores if one is not None), default=None)
+
+
+def _normalized(text: str) -> str:
+    """Case and runs of whitespace do not count."""
+    return " ".join(text.lower().split())
 
 
 def _similarity(prediction: str, answer: str) -> float:
-    """DocVQA's: one minus the normalised edit distance, or nothing from a distance of one half."""
-    distance = Levenshtein.normalized_distance(prediction, answer)
-    return 1 - distance if distance < _ANLS_THRESHOLD else 0.0
+    """DocVQA's: one minus the normalised edit distance, or nothing if that is under one half."""
+    similarity = 1 - Levenshtein.normalized_distance(prediction, answer)
+    return similarity if similarity >= _ANLS_THRESHOLD else 0.0
 
 
 def _is_near(prediction: str, answer: str) -> bool:
@@ -38,9 +52,68 @@ def _number(text: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-SCORES: dict[str, Callable[[str, str], float]] = {
+def options_in(question: str) -> dict[str, str]:
+    """The text of each option that a question lists as `A. …` or `(A) …`, by its letter; both in lower case."""
+    labels: list[re.Match[str]] = []
+    for label in _OPTION_LABEL.finditer(question):
+        if label[1] == "A" and len(labels) < 2:  # An earlier one was only the end of a sentence.
+            labels = [label]
+        elif labels and ord(label[1]) == ord(labels[-1][1]) + 1:
+            labels.append(label)
+    ends = [label.start() for label in labels[1:]] + [len(question)]
+    return {
+        label[1].lower(): _normalized(question[label.end() : end].partition("\n")[0]).rstrip(".,;")
+        for label, end in zip(labels, ends, strict=False)
+    }
+
+
+def _same_choice(prediction: str, answer: str, options: dict[str, str] | None = None) -> bool:
+    return _chosen(prediction, options or {}) == _chosen(answer, options or {})
+
+
+def _chosen(text: str, options: dict[str, str]) -> str:
+    """The letter of the option that the text names; the text itself if it names none."""
+    text = text.strip("*. ")
+    if lead := _ANSWER_LEAD.match(text):
+        text = text[lead.end() :].strip("*. ")
+    letter = _LETTER.fullmatch(text)
+    if text not in options and text in options.values():
+        return next(name for name, option in options.items() if option == text)
+    return letter[1] if letter and (letter[1] in options or not options) else text
+
+
+def _overlap(find: Callable[[str], list[float] | None], prediction: str, answer: str) -> float | None:
+    """Intersection over union, of boxes or of intervals: each is its lower corner, then its upper one."""
+    predicted, expected = find(prediction), find(answer)
+    if expected is None:
+        return None
+    if predicted is None or predicted == expected:
+        return float(predicted == expected)
+    axes = len(expected) // 2
+
+    def size(low: Sequence[float], high: Sequence[float]) -> float:
+        return math.prod(max(end - start, 0) for start, end in zip(low, high, strict=True))
+
+    lows, highs = (predicted[:axes], expected[:axes]), (predicted[axes:], expected[axes:])
+    common = size(list(map(max, *lows)), list(map(min, *highs)))
+    return common / (sum(map(size, lows, highs)) - common) if common else 0.0
+
+
+SCORES: dict[str, Callable[[str, str], float | None]] = {
     "exact_match": operator.eq,
     "anls": _similarity,
     "relaxed_accuracy": _is_near,
+    "choice": _same_choice,
+    "iou": partial(_overlap, first_box),
+    "temporal_iou": partial(_overlap, first_interval),
 }
-"""Each takes a prediction and one accepted answer."""
+"""Each takes a prediction and one accepted answer, both normalised."""
+
+DERIVED_SCORES: dict[str, tuple[str, Callable[[float], float]]] = {
+    "iou": ("iou_at_50", lambda iou: float(iou >= 0.5)),
+    "temporal_iou": (
+        "temporal_recall",
+        lambda iou: sum(iou > threshold for threshold in _RECALL_THRESHOLDS) / len(_RECALL_THRESHOLDS),
+    ),
+}
+"""What is reported beside a score, and how it follows from it."""

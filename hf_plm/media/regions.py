@@ -1,4 +1,4 @@
-"""Boxes: written into text, and drawn on frames."""
+"""Boxes and intervals: written into text, read from it, and drawn on frames."""
 
 import re
 from collections.abc import Sequence
@@ -8,6 +8,22 @@ from PIL import Image, ImageDraw
 from hf_plm.errors import DataError
 
 BOX_TAG = re.compile(r"<\|bbox([0-9]{1,9})\|>")
+_NUMBER = r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*"
+_BOX, _INTERVAL = (re.compile(rf"\[{','.join([_NUMBER] * count)}\]") for count in (4, 2))
+
+
+def first_box(text: str) -> list[float] | None:
+    """The first `[x1,y1,x2,y2]` in the text."""
+    return _numbers(_BOX.search(text))
+
+
+def first_interval(text: str) -> list[float] | None:
+    """The first `[start, end]` in the text."""
+    return _numbers(_INTERVAL.search(text))
+
+
+def _numbers(match: re.Match[str] | None) -> list[float] | None:
+    return list(map(float, match.groups())) if match else None
 
 
 def write_boxes(text: str, boxes: Sequence[Sequence[float]], width: float, height: float) -> str:

@@ -47,6 +47,11 @@ def needs_opt_in(problem: str) -> DataError:
     )
 
 
+def require_local(media: Media) -> None:
+    if media.data is None and any(map(is_url, media.paths)):
+        raise needs_opt_in(f"the {media.name} is remote")
+
+
 def fetch(media: Media, folder: Path) -> Media:
     """The media as one file on this machine: a URL is downloaded into `folder`, and a playlist is joined there."""
     if media.data is not None:

@@ -146,6 +146,16 @@ def load_adapter(model: "PeftModel", source: str) -> None:
     set_peft_model_state_dict(model, _read_weights(model, source, {}))
 
 
+def adapter_tensors(model: "PeftModel", source: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each tensor of the model's adapter, with the stored one. Unlike peft's loading, this suits a sharded model."""
+    from peft import get_peft_model_state_dict
+
+    _read_record(source, {})
+    stored = _read_weights(model, source, {})
+    own = get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
+    return [(tensor, stored[name]) for name, tensor in own.items()]
+
+
 def _read_weights(model: "PeftModel", source: str, hub_options: HubOptions) -> dict[str, torch.Tensor]:
     """The stored tensors, if none is missing; peft would leave those as they started."""
     from peft import get_peft_model_state_dict, load_peft_weights

@@ -12,8 +12,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from hf_plm.batching.batch import Packing
+from hf_plm.batching.packing import Packing, Segment
 from hf_plm.errors import UsageError
+from hf_plm.models.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 
@@ -27,20 +28,25 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     packing: Packing | None = None,
+    kv_cache: KVCache | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Per-sample attention for a packed row; transformers' SDPA for anything else."""
-    if not _may_be_packed(attention_mask, query.shape[0], query.shape[2], key.shape[2]):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    if packing is None:
+    """Per-sample attention for a packed row, or for one new token of each row; transformers' SDPA for anything else."""
+    if packing is None and kv_cache is None:
+        if not _may_be_packed(attention_mask, query.shape[0], query.shape[2], key.shape[2]):
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
         positions = kwargs.get("position_ids")
-        packing = Packing([[query.shape[2]]]) if positions is None else Packing.from_positions(positions[0])
-    window = kwargs.get("sliding_window")
-    if window and max(packing.key_lengths) <= window:
-        window = None
+        packing = Packing([Segment(query.shape[2])]) if positions is None else Packing.from_positions(positions[0])
     # Under autocast, the rotary embedding leaves queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    scale, dropout = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
+    scale, dropout, window = kwargs.get("scaling"), kwargs.get("dropout", 0.0), kwargs.get("sliding_window")
+    if packing is None:
+        assert kv_cache is not None
+        return kv_cache.attend(id(module), query, key, value, scale, window), None
+    if kv_cache is not None:
+        kv_cache.store_prompts(id(module), key, value)
+    if window and max(packing.key_lengths) <= window:
+        window = None
     if query.is_cuda and not (window or dropout) and _kernel_works(query.device, value.dtype, query.shape[3]):
         return _in_one_kernel(query, key, value, packing, scale), None
     return _segment_by_segment(query, key, value, packing, scale, dropout, window), None
@@ -70,18 +76,18 @@ def _segment_by_segment(
     if query.is_cuda:  # There, only the slowest kernel takes grouped heads together with a mask or float32.
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     outputs = []
-    for q, k, v in zip(
-        query.split(packing.lengths, 2), packing.keys_by_segment(key, 2), packing.keys_by_segment(value, 2), strict=True
-    ):
-        prefix_length = k.shape[2] - q.shape[2]
-        mask = None
-        if prefix_length or window:
-            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(prefix_length)
+    queries = query.split(list(filter(None, packing.lengths)), 2)
+    for q, k, v in zip(queries, packing.keys_by_segment(key, 2), packing.keys_by_segment(value, 2), strict=True):
+        length, prefix_length, mask = q.shape[2], k.shape[2] - q.shape[2], None
+        if window or prefix_length >= length:
+            mask = torch.ones(length, k.shape[2], dtype=torch.bool, device=q.device).tril(prefix_length)
             mask = mask.triu(prefix_length - window + 1) if window else mask
+        elif prefix_length:  # The causal kernel skips half of its work, so blank queries cost less than a mask.
+            q = torch.nn.functional.pad(q, (0, 0, prefix_length, 0))
         output = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
-        outputs.append(output.transpose(1, 2))
+        ).transpose(1, 2)
+        outputs.append(output if output.shape[1] == length else output[:, prefix_length:])
     return torch.cat(outputs, 1)
 
 
@@ -115,7 +121,7 @@ def _kernel_works(device: torch.device, dtype: torch.dtype, channels: int) -> bo
     """Whether the variable-length kernel, which is young and varies with torch and the GPU, agrees with SDPA here."""
     if dtype not in (torch.float16, torch.bfloat16):
         return False
-    packing = Packing([[5], [140, 3, 9]])
+    packing = Packing([Segment(5), Segment(143), Segment(9, prefix_length=140, parent=1)])
     generator = torch.Generator().manual_seed(0)
     results = []
     # Activation checkpointing must not count what this one-off check saves for its backward pass.
@@ -149,19 +155,27 @@ def _implementation(model: PreTrainedModel) -> str:
     return model.config._attn_implementation  # transformers has a public setter, and no getter.
 
 
-@contextmanager
-def use_packed_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Use this attention in a PLM's language model for a while. A saved model does not record the choice."""
+def supports_packed_attention(model: PreTrainedModel) -> bool:
     language_model = model.get_decoder()
     config = language_model.config
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     has_softcap = getattr(config, "attn_logit_softcapping", None)
+    return language_model.is_backend_compatible() and not other_layers and not has_softcap
+
+
+@contextmanager
+def use_packed_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Use this attention in a PLM's language model for a while. A saved model does not record the choice."""
+    if uses_packed_attention(model):
+        yield
+        return
+    language_model = model.get_decoder()
     before = _implementation(language_model)
-    if language_model.is_backend_compatible() and not other_layers and not has_softcap:
+    if supports_packed_attention(model):
         language_model.set_attn_implementation(IMPLEMENTATION)
     if not uses_packed_attention(model):
         raise UsageError(
-            f"A {config.model_type} language model cannot keep packed samples apart. Set packing to false."
+            f"A {language_model.config.model_type} model cannot keep packed samples apart. Set packing to false."
         )
     try:
         yield

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_plm.config import SAVE_DTYPES
+from hf_plm.config.shared import SAVE_DTYPES
 from hf_plm.errors import UsageError, require_choice
 from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.models.load import load_model

@@ -9,6 +9,8 @@ from hf_plm.batching.batch import PackedBatch
 from hf_plm.errors import UsageError
 from hf_plm.media.images import normalize
 from hf_plm.models.attention import uses_packed_attention
+from hf_plm.models.kv_cache import KVCache
+from hf_plm.storage import JsonDict
 
 
 def unwrap_plm(model: nn.Module) -> PerceptionLMForConditionalGeneration:
@@ -19,32 +21,88 @@ def unwrap_plm(model: nn.Module) -> PerceptionLMForConditionalGeneration:
     raise UsageError(f"The model is a {type(model).__name__}, not a PLM. Use load_model or compose_model.")
 
 
-def hidden_states(model: nn.Module, batch: PackedBatch) -> torch.Tensor:
+def hidden_states(
+    model: nn.Module, batch: PackedBatch, kv_cache: KVCache | None = None, keep_features: bool = False
+) -> torch.Tensor:
     """The states that the head takes, [tokens, channels], with the batch's rows end to end.
 
-    The batch must be on the model's device. `model` may be wrapped.
+    The batch must be on the model's device. `model` may be wrapped. With `keep_features`, a frozen tower's output takes
+    the place of the batch's tiles, so that the next pass over it does without the tower.
     """
     plm = unwrap_plm(model)
-    inputs: dict[str, object] = {"input_ids": batch.input_ids, "use_cache": False}
-    if batch.packing is None:
-        inputs["attention_mask"] = batch.attention_mask
-    else:
-        if batch.packing.shares_prefix and not uses_packed_attention(plm):
+    inputs: dict[str, object] = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+    if batch.packing is not None:
+        inputs["position_ids"] = batch.position_ids
+        if uses_packed_attention(plm):
+            inputs |= _own_attention(batch.input_ids, packing=batch.packing, kv_cache=kv_cache)
+        elif batch.packing.shares_prefix:
             # Any other attention would take the second answer for a new sample, which cannot see its picture.
             raise UsageError(
                 "The batch shares prefixes, but the model does not use hf_plm's attention, so its loss would be wrong. "
                 "Turn share_prefix off."
             )
-        inputs |= {"position_ids": batch.position_ids, "packing": batch.packing}
-    if len(batch.tiles):
-        inputs["pixel_values"] = normalize(batch.tiles, batch.image_mean, batch.image_std).unsqueeze(0)
 
+    def embed(module: nn.Module, args: tuple[()], kwargs: JsonDict) -> tuple[tuple[()], JsonDict]:
+        embeddings = _embeddings(plm, batch, kwargs["input_ids"], keep_features)
+        return args, kwargs | {"input_ids": None, "inputs_embeds": embeddings}
+
+    with plm.model.register_forward_pre_hook(embed, with_kwargs=True):
+        return _last_states(model, plm, inputs)
+
+
+def next_hidden_states(model: nn.Module, ids: torch.Tensor, positions: torch.Tensor, kv_cache: KVCache) -> torch.Tensor:
+    """The states, [rows, channels], of one more token for each row that the cache is decoding."""
+    inputs = {"input_ids": ids[None], "position_ids": positions[None], **_own_attention(ids, kv_cache=kv_cache)}
+    return _last_states(model, unwrap_plm(model), inputs)
+
+
+def _own_attention(ids: torch.Tensor, **arguments: object) -> dict[str, object]:
+    # transformers passes on a mask with four dimensions as it is. Given none, it would wait for the device to see
+    # whether the positions are packed.
+    return {"attention_mask": ids.new_empty(0, 0, 0, 0, dtype=torch.bool), **arguments}
+
+
+def _last_states(model: nn.Module, plm: PerceptionLMForConditionalGeneration, inputs: JsonDict) -> torch.Tensor:
     # DDP, FSDP and peft work only if the call passes through them, and that call returns nothing but logits. So it is
     # asked for none of them, and the states are picked up on the way.
     states: list[torch.Tensor] = []
     with plm.model.register_forward_hook(lambda module, args, output: states.append(output[0])):
-        no_logits = model(**inputs, logits_to_keep=batch.target_positions[:0]).logits
+        no_logits = model(**inputs, use_cache=False, logits_to_keep=inputs["input_ids"].new_empty(0)).logits
     if isinstance(plm.lm_head, FSDPModule):
         # FSDP learns that the head's backward pass has begun from the logits' gradient, so the loss must reach them.
         return states[0].flatten(0, 1) + no_logits.sum()
     return states[0].flatten(0, 1)
+
+
+def _embeddings(
+    plm: PerceptionLMForConditionalGeneration, batch: PackedBatch, ids: torch.Tensor, keep_features: bool
+) -> torch.Tensor:
+    """transformers would run the tower on equal tiles again, and wait for the device to count the image tokens."""
+    embeddings = plm.get_input_embeddings()(ids)
+    if not len(batch.tile_index):
+        return embeddings
+    tower, projector = plm.model.vision_tower, plm.model.multi_modal_projector
+    if batch.features is None and _has_dropout(tower):  # Then equal tiles do not have equal features.
+        tokens = projector(_tower_features(plm, batch, batch.tiles[batch.tile_index]))
+    else:
+        parts = [_tower_features(plm, batch, batch.tiles)] if len(batch.tiles) else []
+        parts += [] if batch.features is None else [batch.features]
+        features = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if keep_features and not any(parameter.requires_grad for parameter in tower.parameters()):
+            batch.tiles, batch.features = batch.tiles[:0], features
+        tokens = projector(features).index_select(0, batch.tile_index)
+    tokens = tokens.flatten(0, 1).to(embeddings.device, embeddings.dtype)
+    return embeddings.flatten(0, 1).index_copy(0, batch.image_positions, tokens).view_as(embeddings)
+
+
+def _tower_features(plm: PerceptionLMForConditionalGeneration, batch: PackedBatch, tiles: torch.Tensor) -> torch.Tensor:
+    """[tiles, patches, channels], before the projector."""
+    states = plm.model.vision_tower(normalize(tiles, batch.image_mean, batch.image_std)).last_hidden_state
+    return states[:, 1:] if plm.config.vision_use_cls_token else states
+
+
+def _has_dropout(tower: nn.Module) -> bool:
+    return tower.training and any(
+        module.training and (module.p if isinstance(module, nn.Dropout) else getattr(module, "drop_prob", 0))
+        for module in tower.modules()
+    )

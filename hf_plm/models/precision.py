@@ -1,7 +1,7 @@
 """The dtype that a `precision` stands for, and 16-bit arithmetic on a CPU that has no instructions for it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,6 +38,16 @@ def cpu_supports(dtype: torch.dtype) -> bool:
 def fast_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     """Run the forward and backward passes in this. It does nothing on a GPU, or on a CPU that supports the dtype."""
     return _ProductsInFloat32(dtype) if device.type == "cpu" and not cpu_supports(dtype) else nullcontext()
+
+
+@contextmanager
+def in_precision(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Autocast, for work without a loop's accelerator. With None, a model computes in its own dtype."""
+    if dtype is None or dtype == torch.float32:
+        yield
+        return
+    with torch.autocast(device.type, dtype), fast_products(device, dtype):
+        yield
 
 
 class _ProductsInFloat32(TorchDispatchMode):

@@ -17,6 +17,8 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from hf_plm.storage import read_json_file
+
 _BYTES_PER_FILE = 4 * 10**9
 _VALUES_PER_WRITE = 2**23
 _DTYPE_NAMES = {
@@ -57,8 +59,21 @@ def save_config(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> Non
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         part.dtype = dtype
     config.save_pretrained(folder)
+    add_older_rotary_keys(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
+
+
+def add_older_rotary_keys(folder: Path) -> None:
+    """transformers 4 does not know `rope_parameters`, and would silently run the model with its own defaults."""
+    path = folder / "config.json"
+    config = read_json_file(path)
+    part = config.get("text_config", config)
+    if "rope_theta" in (rotary := dict(part.get("rope_parameters") or {})):
+        part["rope_theta"] = rotary.pop("rope_theta")
+        if rotary.get("rope_type", "default") != "default":
+            part["rope_scaling"] = rotary
+        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def save_model(

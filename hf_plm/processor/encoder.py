@@ -3,16 +3,17 @@
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
-from hf_plm.conversation import Conversation, Media, Message
+from hf_plm.conversation import IGNORE_INDEX, Conversation, Media, Message
 from hf_plm.errors import DataError
 from hf_plm.media.geometry import choose_grid, frame_indices
 from hf_plm.media.regions import BOX_TAG, write_boxes
-from hf_plm.processor.example import Example, prefix_key
+from hf_plm.processor.example import Example, RejectedExample, prefix_key
+from hf_plm.processor.pairs import as_rejected
 from hf_plm.processor.visuals import Header, Visual, read_header
-from hf_plm.tokenizer.layout import TOO_LONG, Folded, Layout
+from hf_plm.tokenizer.layout import TOO_LONG, Folded, Layout, loss_spans
 from hf_plm.tokenizer.turns import arrange
 
 SHRUNK = "fewer tiles or frames"
@@ -37,7 +38,69 @@ class Encoder:
     read_header: Callable[[Media], Header] = field(default_factory=lambda: cache(read_header))
 
     def encode(self, conversation: Conversation, as_prompt: bool = False) -> Example:
-        """The conversation to learn from or, `as_prompt`, up to where an answer starts."""
+        """The conversation to learn from, or else its prompt."""
+        if as_prompt:
+            return self.encode_prompt(conversation)
+        example = self._encode(conversation, as_prompt=False)
+        if example.shortened != TOO_LONG:  # The accepted answers are those of the last question, which a cut removes.
+            example.answers = conversation.answers
+        if conversation.rejected:
+            try:
+                rejected = self._encode_rejected(conversation)
+                example.rejected = as_rejected(example, rejected, self.layout, self.tokens_per_tile)
+            except DataError as error:
+                example.rejected = RejectedExample(error=error.at(conversation.origin).to_json())
+        return example
+
+    def encode_prompt(self, conversation: Conversation) -> Example:
+        """The conversation up to where its last answer starts, with no labels. That answer is the accepted one."""
+        messages, answers = list(conversation.messages), list[Message]()
+        while messages and messages[-1].role == "assistant":
+            answers.insert(0, messages.pop())
+        example = self._encode(conversation._replace(messages=tuple(messages)), as_prompt=True)
+        try:
+            if not 0 < example.length < self.max_length:
+                raise DataError(
+                    f"the prompt has {example.length} tokens, and must have from 1 to {self.max_length - 1}",
+                    "Raise max_length, or lower max_tiles or max_frames.",
+                    cause=TOO_LONG,
+                )
+            answer = "\n".join(one.content for one in self._with_boxes(conversation._replace(messages=tuple(answers))))
+        except DataError as error:
+            raise error.at(conversation.origin) from None
+        example.answers = conversation.answers or ((answer,) if answer else ())
+        return example
+
+    def as_prompt(self, example: Example) -> Example:
+        """An example up to where its last answer with loss starts. One with no labels is a prompt already."""
+        if not (spans := loss_spans(example.labels)):
+            return example
+        ids, answer = self.layout.split_at_answer(example.input_ids, spans[-1])
+        visuals = example.visuals[: ids.count(self.layout.image_token_id)]
+        return replace(
+            example,
+            input_ids=ids,
+            labels=[IGNORE_INDEX] * len(ids),
+            visuals=visuals,
+            length=len(ids) + sum(self.image_tokens(visuals)) - len(visuals),
+            answers=example.answers or (self.layout.text_of(answer).strip(),),
+        )
+
+    def try_encode(self, conversation: Conversation, as_prompt: bool = False) -> Example | DataError:
+        try:
+            return self.encode(conversation, as_prompt)
+        except DataError as error:
+            return error
+
+    def _encode_rejected(self, conversation: Conversation) -> Example:
+        side = conversation.rejected_side()
+        try:
+            return self._encode(side, as_prompt=False)
+        except DataError as error:
+            error.problem = f"on the rejected side, {error.problem}"
+            raise
+
+    def _encode(self, conversation: Conversation, as_prompt: bool) -> Example:
         try:
             folded, visuals = self._lay_out(conversation, as_prompt)
         except DataError as error:
@@ -45,44 +108,36 @@ class Encoder:
         example = Example(
             folded.ids, folded.labels(), visuals, folded.length, conversation.origin, self.processor_fingerprint
         )
-        example.shortened = folded.shortened
-        if folded.shortened != TOO_LONG:  # The accepted answers are those of the last question, which a cut removes.
-            example.answers = conversation.answers
+        example.shortened, example.row_columns = folded.shortened, conversation.row_columns
         if visuals:  # The prefix ends with the last image token.
             tokens_after = folded.ids[::-1].index(self.layout.image_token_id)
             example.prefix_key = prefix_key(folded.ids[: len(folded.ids) - tokens_after], visuals)
             example.prefix_length = folded.length - tokens_after
         return example
 
-    def try_encode(self, conversation: Conversation) -> Example | DataError:
-        try:
-            return self.encode(conversation)
-        except DataError as error:
-            return error
-
     def _lay_out(self, conversation: Conversation, as_prompt: bool) -> tuple[Folded, list[Visual]]:
         media = conversation.media
-        visuals = [self._plan_cut(item, alone=len(media) == 1) for item in media]
-        messages = _with_boxes(conversation, self.read_header(media[0]).size if media else (0, 0))
-        turns = arrange(messages, [item.kind for item in media])
+        visuals = [self.plan_cut(item, alone=len(media) == 1) for item in media]
+        turns = arrange(self._with_boxes(conversation), [item.kind for item in media])
 
         def lay_out(visuals: list[Visual], max_length: int | None) -> Folded:
             if as_prompt:
-                return self.layout.prompt(turns, self._image_tokens(visuals))
-            return self.layout.conversation(turns, self._image_tokens(visuals), max_length)
+                return self.layout.prompt(turns, self.image_tokens(visuals))
+            return self.layout.conversation(turns, self.image_tokens(visuals), max_length)
 
         may_shrink = self.overflow == "shrink" and bool(visuals)
         folded = lay_out(visuals, None if may_shrink else self.max_length)
-        if may_shrink and folded.length > self.max_length:
-            visuals = self._shrink(visuals, folded.length - self.max_length)
+        limit = self.max_length - 1 if as_prompt else self.max_length  # A prompt leaves room for an answer.
+        if may_shrink and folded.length > limit:
+            visuals = self.shrink(visuals, folded.length - limit)
             folded = lay_out(visuals, self.max_length)
             folded.shortened = folded.shortened or SHRUNK
         return folded, [visuals[index] for index in folded.media]
 
-    def _image_tokens(self, visuals: list[Visual]) -> list[int]:
+    def image_tokens(self, visuals: list[Visual]) -> list[int]:
         return [visual.tiles * self.tokens_per_tile for visual in visuals]
 
-    def _plan_cut(self, media: Media, alone: bool, limit: int = sys.maxsize) -> Visual:
+    def plan_cut(self, media: Media, alone: bool, limit: int = sys.maxsize) -> Visual:
         """Choose frames or a tile grid. `limit` lowers the frame or tile limit; at 0, a picture is its thumbnail."""
         header = self.read_header(media)
         if media.kind == "video":
@@ -97,28 +152,28 @@ class Encoder:
         grid = choose_grid(*header.size, self.tile_size, max_tiles, self.tiling) if alone and max_tiles else None
         return Visual(media, header.size, grid)
 
-    def _shrink(self, visuals: list[Visual], excess: int) -> list[Visual]:
+    def shrink(self, visuals: list[Visual], excess: int) -> list[Visual]:
         """The media at the highest limit that saves `excess` tokens, or at the lowest there is."""
-        room = sum(self._image_tokens(visuals)) - excess
+        room = sum(self.image_tokens(visuals)) - excess
         for limit in reversed(range(max(self.max_tiles, self.max_frames))):
-            visuals = [self._plan_cut(visual.media, len(visuals) == 1, limit) for visual in visuals]
-            if sum(self._image_tokens(visuals)) <= room:
+            visuals = [self.plan_cut(visual.media, len(visuals) == 1, limit) for visual in visuals]
+            if sum(self.image_tokens(visuals)) <= room:
                 break
         return visuals
 
-
-def _with_boxes(conversation: Conversation, media_size: tuple[int, int]) -> Sequence[Message]:
-    """The messages, with coordinates in place of each box tag."""
-    if not any(BOX_TAG.search(message.content) for message in conversation.messages):
-        return conversation.messages
-    regions = json.loads(conversation.regions or "{}")
-    boxes = regions.get("bbox", [])
-    width, height = regions.get("width") or media_size[0], regions.get("height") or media_size[1]
-    if boxes and not (width and height):
-        raise DataError(
-            "the row has boxes, but no size to measure them in", "Add width and height.", cause="missing box"
-        )
-    return [
-        message._replace(content=write_boxes(message.content, boxes, width, height))
-        for message in conversation.messages
-    ]
+    def _with_boxes(self, conversation: Conversation) -> Sequence[Message]:
+        """The messages, with coordinates in place of each box tag."""
+        if not any(BOX_TAG.search(message.content) for message in conversation.messages):
+            return conversation.messages
+        size = self.read_header(conversation.media[0]).size if conversation.media else (0, 0)
+        regions = json.loads(conversation.regions or "{}")
+        boxes = regions.get("bbox", [])
+        width, height = regions.get("width") or size[0], regions.get("height") or size[1]
+        if boxes and not (width and height):
+            raise DataError(
+                "the row has boxes, but no size to measure them in", "Add width and height.", cause="missing box"
+            )
+        return [
+            message._replace(content=write_boxes(message.content, boxes, width, height))
+            for message in conversation.messages
+        ]

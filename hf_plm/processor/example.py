@@ -9,13 +9,12 @@ import json
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import xxhash
 
 from hf_plm.conversation import Media
-from hf_plm.errors import UsageError
 from hf_plm.processor.visuals import Visual
 
 Row: TypeAlias = Mapping[str, Any]
@@ -44,11 +43,52 @@ EXAMPLE_SCHEMA = pa.schema(
     }
 )
 
+PAIR_COLUMN, ROW_COLUMNS = "rejected_example", "row_columns"
+OPTIONAL_SCHEMA = pa.schema(  # A dataset has each of these only if a row does.
+    {
+        PAIR_COLUMN: pa.struct(
+            {
+                "input_ids": pa.list_(pa.int32()),
+                "labels": pa.list_(pa.int32()),
+                "media": pa.string(),  # null if it is the chosen side's, cut the same way
+                "data": pa.large_binary(),
+                "pair_length": pa.int64(),
+                "pair_tiles": pa.int64(),
+                "error": pa.string(),
+            }
+        ),
+        ROW_COLUMNS: pa.string(),
+    }
+)
+
 # Nested fields, for reading whole columns with `data.columns`.
 PREFIX_KEY_FIELD = f"{MEDIA_COLUMN}.prefix"
 PREFIX_LENGTH_FIELD = f"{MEDIA_COLUMN}.prefix_length"
 MEDIA_JSON_FIELD = f"{MEDIA_COLUMN}.media"
 CONTENT_FIELDS = ("input_ids", "labels", MEDIA_JSON_FIELD, f"{MEDIA_COLUMN}.data")
+PAIR_CONTENT_FIELDS = tuple(f"{PAIR_COLUMN}.{name}" for name in ("input_ids", "labels", "media", "data"))
+
+
+class RejectedExample(NamedTuple):
+    """The other side of a preference pair, folded as an example is."""
+
+    input_ids: Sequence[int] = ()
+    labels: Sequence[int] = ()
+    visuals: list[Visual] | None = None  # None if they are the chosen side's
+    pair_length: int = 0  # of both sides unfolded, with the tokens that they share counted once
+    pair_tiles: int = 0
+    error: str | None = None  # `DataError.to_json`, if the two are no usable pair
+
+    def to_row(self) -> Row:
+        row = self._asdict()
+        row["media"], row["data"] = (None, None) if row.pop("visuals") is None else _serialize(self.visuals or ())
+        return row
+
+    @staticmethod
+    def from_row(stored: Row) -> "RejectedExample":
+        visuals = None if stored["media"] is None else visuals_in(stored)
+        sizes = int(stored["pair_length"]), int(stored["pair_tiles"])
+        return RejectedExample(stored["input_ids"], stored["labels"], visuals, *sizes, stored["error"])
 
 
 @dataclass(slots=True)
@@ -64,11 +104,18 @@ class Example:
     prefix_key: int = 0  # equal for rows that can share their start; 0 for a row that cannot
     prefix_length: int = 0  # of that start, unfolded
     shortened: str = ""  # why the row is not whole
-    answers: tuple[str, ...] = ()  # the accepted answers of a row that lists several
+    answers: tuple[str, ...] = ()  # the accepted answers of a row that lists several, or of a prompt
+    rejected: RejectedExample | None = None
+    row_columns: str | None = None  # `RowColumns.to_json`
 
     @property
     def num_tiles(self) -> int:
         return sum([visual.tiles for visual in self.visuals])
+
+    def content(self) -> bytes:
+        """Its tokens and its references to media, for a digest."""
+        media, data = _serialize(self.visuals)
+        return array("i", self.input_ids).tobytes() + array("i", self.labels).tobytes() + media.encode() + data
 
     def to_row(self) -> Row:
         media, data = _serialize(self.visuals)
@@ -87,15 +134,15 @@ class Example:
             "tiles": self.num_tiles,
             "shortened": self.shortened,
             "answers": json.dumps(self.answers) if self.answers else "",
+            PAIR_COLUMN: self.rejected and self.rejected.to_row(),
+            ROW_COLUMNS: self.row_columns,
         }
 
     @staticmethod
     def from_row(row: "Row | Example") -> "Example":
         if isinstance(row, Example):
             return row
-        stored = row.get(MEDIA_COLUMN)
-        if not isinstance(stored, Mapping):
-            raise UsageError(f"A row with the columns {list(row)} is not an example. Run prepare_dataset first.")
+        stored, rejected = row[MEDIA_COLUMN], row.get(PAIR_COLUMN)
         return Example(
             input_ids=row["input_ids"],
             labels=row["labels"],
@@ -104,11 +151,18 @@ class Example:
             processor_fingerprint=stored["stamp"],
             prefix_key=int(stored["prefix"]),
             prefix_length=int(stored["prefix_length"]),
-            # A stock Trainer drops these three, and the collator does without them.
+            # A stock Trainer drops these, and the collator does without them.
             length=int(row.get("length", 0)),
             shortened=row.get("shortened", ""),
             answers=tuple(json.loads(row.get("answers") or "[]")),
+            rejected=rejected and RejectedExample.from_row(rejected),
+            row_columns=row.get(ROW_COLUMNS),
         )
+
+
+def is_example(row: object) -> bool:
+    """Whether a row is prepared already."""
+    return isinstance(row, Example) or (isinstance(row, Mapping) and isinstance(row.get(MEDIA_COLUMN), Mapping))
 
 
 def prefix_key(prefix_ids: Sequence[int], visuals: Sequence[Visual]) -> int:
@@ -140,8 +194,10 @@ def leave_out_bytes(row: Row, media: Sequence[Media]) -> None:
         row[MEDIA_COLUMN]["data"] = None
 
 
-def with_media_paths(stored: Row, new_path: Callable[[str], str]) -> Row:
-    """One value of `MEDIA_COLUMN`, with the path of each file replaced."""
+def with_media_paths(stored: Row | None, new_path: Callable[[str], str]) -> Row | None:
+    """One value of `MEDIA_COLUMN` or `PAIR_COLUMN`, with the path of each file replaced."""
+    if stored is None or stored["media"] is None:
+        return stored
     visuals = visuals_in(stored)
     for index, visual in enumerate(visuals):
         if visual.media.data is None:

@@ -29,25 +29,36 @@ _IMAGE_SETTINGS = {
 }
 
 
-def write_settings(settings: JsonDict, tokenizer: PLMTokenizer, folder: Path) -> None:
-    from transformers import PerceptionLMImageProcessor, PerceptionLMProcessor, PerceptionLMVideoProcessor
+def stock_processors(settings: JsonDict) -> JsonDict:
+    """transformers' `image_processor` and `video_processor`, with all of the settings that they can express."""
+    from transformers import PerceptionLMImageProcessor, PerceptionLMVideoProcessor
 
     image = {theirs: settings[ours] for ours, theirs in _IMAGE_SETTINGS.items()}
     if settings["tiling"] == "fit":
         image["vision_input_type"] = "thumb+tile"  # the nearest that transformers has
     size = {"height": settings["tile_size"], "width": settings["tile_size"]}
-    stock = PerceptionLMProcessor(
-        image_processor=PerceptionLMImageProcessor(size=size, **image),
-        video_processor=PerceptionLMVideoProcessor(
-            size=size, image_mean=image["image_mean"], image_std=image["image_std"]
+    video = {name: image[name] for name in ("image_mean", "image_std")}
+    return {
+        "image_processor": PerceptionLMImageProcessor(size=size, **image),
+        "video_processor": PerceptionLMVideoProcessor(
+            size=size, num_frames=settings["max_frames"], do_sample_frames=True, **video
         ),
+    }
+
+
+def write_settings(settings: JsonDict, tokenizer: PLMTokenizer, folder: Path) -> list[str]:
+    from transformers import PerceptionLMProcessor
+
+    stock = PerceptionLMProcessor(
+        **stock_processors(settings),
         tokenizer=tokenizer,
         patch_size=settings["patch_size"],
         pooling_ratio=settings["pooling_ratio"],
         chat_template=tokenizer.chat_template,
     )
-    stock.save_pretrained(folder)
+    files = stock.save_pretrained(folder)
     write_record(folder / _OWN_FILE, FORMAT_VERSION, {name: settings[name] for name in _OWN_SETTINGS})
+    return [*map(str, files), str(folder / _OWN_FILE)]
 
 
 @dataclass(frozen=True)

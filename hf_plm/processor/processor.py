@@ -1,31 +1,42 @@
 """`PLMProcessor`: the settings that turn a conversation into tokens and tiles."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 import xxhash
+from transformers import BatchFeature, ProcessorMixin
 
-from hf_plm.conversation import OVERFLOWS, TILINGS, conversations_in
+from hf_plm.conversation import OVERFLOWS, TILINGS
 from hf_plm.errors import UsageError, require_at_least, require_choice
 from hf_plm.hub import HUB_OPTIONS
 from hf_plm.media.images import cut_tiles, empty_tiles, normalize
+from hf_plm.media.transforms import Transform
+from hf_plm.processor.calling import STOCK_SETTINGS, chat_ending, fold_chat, fold_texts, model_inputs, split_options
 from hf_plm.processor.encoder import Encoder
 from hf_plm.processor.example import EXAMPLE_SCHEMA, Example, Row
-from hf_plm.processor.folder import read_settings, write_settings
+from hf_plm.processor.folder import read_settings, stock_processors, write_settings
+from hf_plm.processor.raw import parse_batch
 from hf_plm.processor.visuals import Visual
+from hf_plm.rows.options import ParseOptions
 from hf_plm.storage import JsonDict, PathLike, expand_user
 from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.tokenizer.layout import unfold
 
+_TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "chat_template", "pad_token")
+_NO_EFFECT = ("trust_remote_code", "use_fast", "backend")  # They choose among implementations, and here there is one.
+
 
 @dataclass
-class PLMProcessor:
-    """Encodes conversations from file headers alone, and loads their pixels later.
+class PLMProcessor(ProcessorMixin):
+    """A transformers processor whose ids and pixels are those of training.
+
+    Called, or through `apply_chat_template`, it gives a model's inputs. `encode_batch` tokenizes rows from their files'
+    headers alone, and leaves the pixels to `PLMCollator`.
 
     Args:
         tokenizer (`PLMTokenizer`): The tokenizer.
@@ -47,8 +58,12 @@ class PLMProcessor:
 
     ```python
     >>> processor = PLMProcessor.from_pretrained("facebook/Perception-LM-1B", max_tiles=16)
-    >>> rows = read_conversations("train.jsonl")
-    >>> examples = rows.map(processor.encode_batch, batched=True, remove_columns=rows.column_names)
+    >>> content = [{"type": "image", "path": "a.jpg"}, {"type": "text", "text": "What is this?"}]
+    >>> inputs = processor.apply_chat_template(
+    ...     [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
+    ... )
+    >>> sorted(inputs)
+    ['attention_mask', 'input_ids', 'pixel_values']
     ```
     """
 
@@ -90,29 +105,156 @@ class PLMProcessor:
 
         Args:
             source (`str` or `os.PathLike`): A folder or a Hub name.
-            **options: Any argument of the class, which overrides the saved one, or of the Hub client, such as `token`.
+            **options:
+                Any argument of the class, which overrides the saved one; of the Hub client, such as `token`; or of the
+                tokenizer, such as `padding_side`.
 
         Returns:
             `PLMProcessor`
         """
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         settings, tokenizer_source = read_settings(expand_user(source), hub_options)
+        tokenizer_options = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}
+        options = {STOCK_SETTINGS.get(name, name): value for name, value in options.items() if name not in _NO_EFFECT}
         tokenizer = options.pop("tokenizer", None)
         if tokenizer is None:
-            tokenizer = PLMTokenizer.from_pretrained(tokenizer_source, **hub_options)
+            tokenizer = PLMTokenizer.from_pretrained(tokenizer_source, **hub_options, **tokenizer_options)
+        elif tokenizer_options:
+            raise UsageError(
+                f"{next(iter(tokenizer_options))} is an option of the tokenizer. Set it on the one you give."
+            )
         return cls(tokenizer, **settings | options)
 
-    def save_pretrained(self, folder: PathLike) -> None:
+    def save_pretrained(self, folder: PathLike, *, push_to_hub: bool = False, **hub_options: Any) -> list[str]:
         """Write files that both this class and transformers' `AutoProcessor` load.
 
         Args:
             folder (`str` or `os.PathLike`): Where to write them.
+            push_to_hub (`bool`, *optional*, defaults to `False`): Upload them too, to `repo_id` or the folder's name.
+            **hub_options: The arguments of `push_to_hub`.
+
+        Returns:
+            `list[str]`: The files that hold the processor's settings.
         """
         tokenizer = copy.copy(self.tokenizer)
         if self.conversation_format and self.conversation_format != tokenizer.conversation_format:
-            tokenizer.conversation_format = self.conversation_format
-            tokenizer.chat_template = tokenizer.template_for(self.conversation_format)
-        write_settings(self.settings, tokenizer, Path(folder))
+            tokenizer.chat_template, tokenizer.conversation_format = self.chat_template, self.conversation_format
+        files = write_settings(self.settings, tokenizer, Path(folder))
+        if push_to_hub:
+            self.push_to_hub(hub_options.pop("repo_id", Path(folder).resolve().name), **hub_options)
+        return files
+
+    def __call__(
+        self, images: Any = None, text: str | Sequence[str] | None = None, videos: Any = None, **options: Any
+    ) -> BatchFeature:
+        """Make a model's inputs from text in which `<|image|>` and `<|video|>` mark the media's places.
+
+        A text's only picture is tiled; of several, each is one tile. Rows may differ in their numbers of tiles.
+
+        Args:
+            images (`PIL.Image.Image`, array, path or `list`, *optional*): The pictures, in the order of their places.
+            text (`str` or `list[str]`, *optional*): As `apply_chat_template` writes it. It gets no second BOS.
+            videos (path, array or `list`, *optional*): The videos, each a file or its frames.
+            **options:
+                Padding, truncation and `return_tensors`, as in transformers; `max_num_tiles`, `vision_input_type` and
+                `num_frames` override the processor's settings.
+
+        Returns:
+            `BatchFeature`: `input_ids` and `attention_mask`, and `pixel_values` with the tiles and frames of all rows.
+        """
+        call_options, settings = split_options(options)
+        rows = fold_texts(self.tokenizer, text, images, videos, call_options.add_special_tokens)
+        if text is None:
+            call_options.padding = True
+        inputs = model_inputs(rows, self._encoder_with(settings), self.tokenizer, self._load_pixels, call_options)
+        return inputs if text is not None else BatchFeature({"pixel_values": inputs["pixel_values"]})
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        chat_template: str | None = None,
+        *,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = False,
+        return_dict: bool = False,
+        return_assistant_tokens_mask: bool = False,
+        processor_kwargs: JsonDict | None = None,
+        **options: Any,
+    ) -> Any:
+        """Write messages as text or, with `tokenize`, as a model's inputs, laid out by the code that training uses.
+
+        Args:
+            conversation (`list[dict]` or `list[list[dict]]`): Messages, whose parts may hold pictures and videos.
+            chat_template (`str`, *optional*): A Jinja template in place of the conversation format.
+            add_generation_prompt (`bool`, *optional*, defaults to `False`): End with the start of an answer.
+            continue_final_message (`bool`, *optional*, defaults to `False`): Leave the last message open.
+            tokenize (`bool`, *optional*, defaults to `False`): Return ids, and not text.
+            return_dict (`bool`, *optional*, defaults to `False`): With `tokenize`, return the pixels and masks too.
+            return_assistant_tokens_mask (`bool`, *optional*, defaults to `False`):
+                Add `assistant_masks`, which is 1 where training has loss.
+            processor_kwargs (`dict`, *optional*): More options of a call.
+            **options: The options of a call, such as `padding`, or variables of the template.
+
+        Returns:
+            `str`, `list` or `BatchFeature`
+        """
+        template = chat_template or self.chat_template
+        flags = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        if not tokenize:
+            return self.tokenizer.apply_chat_template(
+                conversation, chat_template=template, tokenize=False, **flags, **options
+            )
+        template_options = None
+        if template != self.tokenizer.template_for(self.conversation_format or ""):
+            variables = {name: options.pop(name) for name in list(options) if name in template}
+            template_options = flags | variables | {"chat_template": template}
+            template_options["return_assistant_tokens_mask"] = return_assistant_tokens_mask
+        call_options, settings = split_options(options | (processor_kwargs or {}))
+        encoder, ending = self._encoder_with(settings), chat_ending(**flags)
+        is_batch = bool(conversation) and not isinstance(conversation[0], Mapping)
+        rows = [
+            fold_chat(
+                getattr(chat, "messages", chat),
+                f"conversation {number}",
+                encoder,
+                self.tokenizer,
+                ending,
+                template_options,
+            )
+            for number, chat in enumerate(conversation if is_batch else [conversation], start=1)
+        ]
+        inputs = model_inputs(
+            rows, encoder, self.tokenizer, self._load_pixels, call_options, return_assistant_tokens_mask
+        )
+        return inputs if return_dict else inputs["input_ids"]
+
+    def _encoder_with(self, settings: JsonDict) -> Encoder:
+        return (replace(self, **settings) if settings else self).encoder()
+
+    def _load_pixels(self, visuals: list[Visual]) -> torch.Tensor:
+        return self.normalize(self.load_tiles(visuals))
+
+    @property
+    def chat_template(self) -> str:
+        if self.conversation_format == self.tokenizer.conversation_format:
+            return self.tokenizer.get_chat_template()
+        return self.tokenizer.template_for(self.conversation_format or "")
+
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self.tokenizer.chat_template = template
+
+    def __getattr__(self, name: str) -> Any:
+        """What other libraries read from a processor. The stock processors are copies, for reading alone."""
+        if name in ("image_token", "image_token_id", "video_token", "video_token_id"):
+            return getattr(self.tokenizer, name)
+        if name in ("image_processor", "video_processor"):
+            return stock_processors(self.settings)[name]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def to_dict(self) -> JsonDict:
+        return {**self.settings, "processor_class": type(self).__name__}
 
     @property
     def settings(self) -> JsonDict:
@@ -154,17 +296,27 @@ class PLMProcessor:
             overflow=self.overflow,
         )
 
-    def encode_batch(self, batch: Row) -> dict[str, list[Any]]:
-        """Encode a batch of rows, for `Dataset.map(batched=True)`.
+    def encode_batch(
+        self,
+        batch: Row,
+        *,
+        media_root: PathLike | None = None,
+        columns: Mapping[str, str] | None = None,
+        ignore_columns: Sequence[str] = (),
+    ) -> dict[str, list[Any]]:
+        """Encode a batch of rows, for `map(batched=True)` on any kind of dataset. Options go in its `fn_kwargs`.
 
         Args:
-            batch (`Mapping[str, list]`): Columns of the dataset from `read_conversations`.
+            batch (`Mapping[str, list]`): Columns of rows in any known shape, or of those from `read_conversations`.
+            media_root (`str` or `os.PathLike`, *optional*): Where media paths start; by default, the working folder.
+            columns (`dict[str, str]`, *optional*): As in `read_conversations`.
+            ignore_columns (`list[str]`, *optional*): As in `read_conversations`.
 
         Returns:
             `dict[str, list]`: The columns that `prepare_dataset` gives.
         """
-        encoder = self.encoder()
-        rows = [encoder.encode(conversation).to_row() for conversation in conversations_in(batch)]
+        encoder, options = self.encoder(), ParseOptions(columns=columns, ignore_columns=ignore_columns)
+        rows = [encoder.encode(conversation).to_row() for conversation in parse_batch(batch, options, media_root)]
         return {name: [row[name] for row in rows] for name in EXAMPLE_SCHEMA.names}
 
     def unfold(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
@@ -177,14 +329,16 @@ class PLMProcessor:
         image_tokens = [visual.tiles * self.tokens_per_tile for visual in example.visuals]
         return unfold(example.input_ids, example.labels, self.tokenizer.image_token_id, image_tokens)
 
-    def load_tiles(self, visuals: Sequence[Visual], out: torch.Tensor | None = None) -> torch.Tensor:
+    def load_tiles(
+        self, visuals: Sequence[Visual], out: torch.Tensor | None = None, transform: Transform | None = None
+    ) -> torch.Tensor:
         """uint8 [tiles, 3, S, S] for all the media, written into `out` if it is given."""
         if out is None:
             out = empty_tiles(sum(visual.tiles for visual in visuals), self.tile_size)
         start = 0
         for visual in visuals:
             count = 1 if visual.frames else visual.tiles
-            for picture in visual.pictures():
+            for picture in map(transform, visual.pictures()) if transform else visual.pictures():
                 cut_tiles(picture, self.tile_size, visual.grid, out[start : start + count])
                 start += count
         return out

@@ -18,15 +18,26 @@ from hf_plm.conversation import IGNORE_INDEX, conversations_in
 from hf_plm.data.prepare import map_rows
 from hf_plm.data.read import Rows
 from hf_plm.data.rejects import Summary, nothing_usable, parse_reject, reject_line
+from hf_plm.data.sources import ReadOptions
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.encoder import SHRUNK
+from hf_plm.processor.pairs import pair_error
 from hf_plm.processor.visuals import Visual
 from hf_plm.reports.warnings import row_warnings
 from hf_plm.storage import JsonDict
 from hf_plm.tokenizer.layout import TOO_LONG
 
-_COUNTS = ("whole_length", "length", "image_tokens", "labelled_tokens", "prefix", "prefix_length", "fits_shrunk")
+_COUNTS = (
+    "whole_length",
+    "length",
+    "image_tokens",
+    "labelled_tokens",
+    "prefix",
+    "prefix_length",
+    "fits_shrunk",
+    "is_pair",
+)
 _SCHEMA = pa.schema(
     {
         "error": pa.string(),
@@ -39,13 +50,13 @@ _ROWS_PER_BATCH = 32
 _MAX_BINS, _MIN_BIN_WIDTH = 14, 10
 
 
-def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> JsonDict:
+def check(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> JsonDict:
     """The report, in JSON's types."""
     table = _SCHEMA.empty_table()
     if len(rows.dataset):
-        options = {"desc": "Checking", "load_from_cache_file": False, "keep_in_memory": True}
-        examine = partial(_examine, processor=processor)
-        table = map_rows(rows.dataset, examine, _SCHEMA, num_proc, _ROWS_PER_BATCH, **options).data.table
+        of_map = {"desc": "Checking", "load_from_cache_file": False, "keep_in_memory": True}
+        examine = partial(_examine, processor=processor, options=options)
+        table = map_rows(rows.dataset, examine, _SCHEMA, options.num_proc, _ROWS_PER_BATCH, **of_map).data.table
     errors = list(chain(rows.errors(), map(parse_reject, table["error"].drop_null().to_pylist())))
     faults = [error for error in errors if error.is_fault]
     warnings = map(parse_reject, pc.list_flatten(table["warnings"]).to_pylist())
@@ -64,6 +75,7 @@ def check(rows: Rows, processor: PLMProcessor, num_proc: int | None) -> JsonDict
         "rows": summary.counts(),
         "shortened": dict(reasons),
         "shapes": dict(rows.shapes),
+        "pairs": pc.sum(usable["is_pair"], min_count=0).as_py(),
         "unused_keys": dict(rows.unused_keys),
         "errors": by_cause(faults if faults or len(usable) else [nothing_usable(rows.name, errors)]),
         "warnings": by_cause([*warnings, *(error for error in errors if not error.is_fault)]),
@@ -102,7 +114,7 @@ def _tokens_when_shared(usable: pa.Table, max_tokens: int) -> int:
     return TokenBudgetSampler(lengths, max_tokens, prefixes=prefixes, prefix_lengths=prefix_lengths).tokens_computed()
 
 
-def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
+def _examine(table: pa.Table, processor: PLMProcessor, options: ReadOptions) -> pa.Table:
     encoder = processor.encoder()
     # These share its cache of headers.
     unlimited, shrinking = replace(encoder, max_length=sys.maxsize), replace(encoder, overflow="shrink")
@@ -113,16 +125,22 @@ def _examine(table: pa.Table, processor: PLMProcessor) -> pa.Table:
         try:
             warnings = row_warnings(conversation, encoder.read_header)
             record["warnings"] = [reject_line(warning.at(conversation.origin)) for warning in warnings]
-            example = unlimited.encode(conversation)
+            example = unlimited.encode(conversation, options.for_prompts)
             record["whole_length"] = example.length
             for visual in example.visuals:
                 decode(visual)
-            if example.length > processor.max_length:
-                shrunk = shrinking.try_encode(conversation)
-                record["fits_shrunk"] = int(not isinstance(shrunk, DataError) and shrunk.shortened != TOO_LONG)
-                example = encoder.encode(conversation)
+            if example.length >= processor.max_length or example.rejected:
+                shrunk = shrinking.try_encode(conversation, options.for_prompts)
+                fits = not isinstance(shrunk, DataError) and shrunk.shortened != TOO_LONG
+                record["fits_shrunk"] = int(fits and example.length > processor.max_length)
+                example = encoder.encode(conversation, options.for_prompts)
+            if (example.rejected or options.for_pairs) and (fault := pair_error(example)):
+                raise fault
+            for visual in example.rejected.visuals or () if example.rejected else ():
+                decode(visual)
             record |= {
                 "length": example.length,
+                "is_pair": int(example.rejected is not None),
                 "shortened": example.shortened,
                 "prefix": example.prefix_key,
                 "prefix_length": example.prefix_length,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from hf_plm.errors import escape, plural
@@ -39,6 +40,10 @@ def print_check(report: JsonDict) -> None:
             f"{rows['shortened']:,} shortened{_listed(report['shortened'])}, {rows['skipped']:,} unusable"
         )
         say(f"Shapes{_listed(report['shapes'], ': {}')}" if report["shapes"] else "")
+        if report["pairs"]:
+            say(
+                f"{plural(report['pairs'], 'preference pair')}: --objective dpo uses both answers, and sft the chosen one."
+            )
         if report["unused_keys"]:
             say(describe_unused(report["unused_keys"]), "yellow")
     if report.get("lengths"):
@@ -95,6 +100,20 @@ def _print_lengths(say: _Printer, report: JsonDict) -> None:
         )
 
 
+def print_scores(groups: JsonDict, title: str) -> None:
+    """`evaluate`'s table of groups, on standard error."""
+    keys = dict.fromkeys(key for group in groups.values() for key in group)
+    names = [key for key in keys if key != "rows" and not key.endswith(("_low", "_high", "_rows"))]
+    table = Table(*(Column(Text(escape(name))) for name in (title, "rows", *names)), box=None)
+    for label, group in groups.items():
+        cells = [f"{group[name]:.3f}" if name in group else "" for name in names]
+        for index, name in enumerate(names):
+            if f"{name}_low" in group:
+                cells[index] += f" ({group[f'{name}_low']:.2f}–{group[f'{name}_high']:.2f})"
+        table.add_row(Text(escape(label)), f"{group['rows']:,}", *cells)
+    Console(stderr=True, highlight=False).print(table)
+
+
 def print_rows(views: Iterable[RowView]) -> None:
     say = _Printer()
     # With no colours, as in a pipe, brackets mark the loss.
@@ -103,7 +122,7 @@ def print_rows(views: Iterable[RowView]) -> None:
         Text.assemble("Tokens with loss are ", (f"{start_mark}like this{end_mark}", _STYLES["text", True]), ".")
     )
     for view in views:
-        say(f"\n{view.conversation.origin}" + (f" ({view.facts})" if view.facts else ""), "bold underline")
+        say(f"\n{view.title}" + (f" ({view.facts})" if view.facts else ""), "bold underline")
         if view.error:
             say(f"{view.error.problem}. {view.error.remedy}", "red")
             continue

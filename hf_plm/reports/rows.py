@@ -1,14 +1,17 @@
 """A row as the model will see it, ready to be shown."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
 from PIL import Image
 
 from hf_plm.conversation import IGNORE_INDEX, Conversation
+from hf_plm.data.sources import ReadOptions
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
+from hf_plm.processor.example import Example
+from hf_plm.processor.pairs import pair_error, pair_sides
 from hf_plm.processor.visuals import Visual
 
 _PICTURE_SIDE, _FRAME_SIDE = 720, 240
@@ -33,14 +36,33 @@ class RowView:
     runs: list[Run] = field(default_factory=list)
     previews: list[Preview] = field(default_factory=list)
     error: DataError | None = None
+    side: str = ""  # of a preference pair
+
+    @property
+    def title(self) -> str:
+        return f"{self.conversation.origin}, {self.side}" if self.side else self.conversation.origin
 
 
-def view_row(conversation: Conversation, processor: PLMProcessor) -> RowView:
+def view_row(conversation: Conversation, processor: PLMProcessor, options: ReadOptions) -> list[RowView]:
+    """A preference pair has a view for each side. With a preference objective, they show what that has loss on."""
+    encoder = processor.encoder()
     try:
-        example = processor.encoder().encode(conversation)
-        previews = [_preview(visual) for visual in example.visuals]
+        example = encoder.encode(conversation, options.for_prompts)
+        if not (example.rejected or options.for_pairs):
+            return [_view(conversation, example, processor)]
+        if error := pair_error(example):
+            return [_view(conversation, example, processor), RowView(conversation, error=error, side="rejected")]
+        chosen, rejected = pair_sides(example, encoder.layout, processor.tokens_per_tile)
+        return [
+            replace(_view(conversation, chosen if options.for_pairs else example, processor), side="chosen"),
+            replace(_view(conversation.rejected_side(), rejected, processor), side="rejected"),
+        ]
     except DataError as error:
-        return RowView(conversation, error=error)
+        return [RowView(conversation, error=error)]
+
+
+def _view(conversation: Conversation, example: Example, processor: PLMProcessor) -> RowView:
+    previews = [_preview(visual) for visual in example.visuals]
     tokenizer = processor.tokenizer
     control = set(tokenizer.all_special_ids)
     waiting = (preview.visual for preview in previews)

@@ -7,11 +7,13 @@ from hf_plm.errors import UsageError
 from hf_plm.rows.choices import OPTION_LISTS
 from hf_plm.rows.media import FILE_COLUMNS, MEDIA_COLUMNS
 from hf_plm.rows.media_values import media_list
+from hf_plm.rows.pairs import SWIFT_COLUMNS
 from hf_plm.rows.shapes import ANSWERS, OTHER_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
 from hf_plm.rows.values import parse_cell_if_valid
 
 COLUMNS = TEXT_COLUMNS | {
     *PAIR_COLUMNS,
+    *SWIFT_COLUMNS,
     *OTHER_COLUMNS,
     *MEDIA_COLUMNS["image"],
     *MEDIA_COLUMNS["video"],
@@ -57,6 +59,11 @@ class ColumnMapping:
         if key.is_nested and path in self._paths:  # It was used, though the object that holds it does not know.
             return True
         return key.name in self._ignored or any(f"{path}.".startswith(f"{name}.") for name in self._ignored)
+
+    def is_used(self, row: Fields, key: str) -> bool:
+        """Whether one of the row's columns went into its conversation."""
+        name = normalize_key(key)
+        return name in self._paths or (name not in self._replaced and row.is_taken(name))
 
     def unused_in(self, row: Fields) -> list[UnusedKey]:
         keys = row.unused()

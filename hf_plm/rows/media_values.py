@@ -19,7 +19,7 @@ from hf_plm.media.remote import is_url
 from hf_plm.rows.text_values import Number
 from hf_plm.rows.values import parse_cell
 
-_LONGEST_PATH = 4096
+LONGEST_PATH = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{48}[A-Za-z0-9+/\s]*={0,2}\s*")
 _STILL_PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|P[56]\s", re.DOTALL)
 _MOVING_PICTURE = re.compile(rb"GIF8|....ftyp|\x1aE\xdf\xa3|RIFF....AVI", re.DOTALL)
@@ -49,7 +49,7 @@ def kind_of(value: object) -> MediaKind | None:
     if isinstance(value, str):
         if value.startswith(("data:image/", "data:video/")):
             return "image" if value.startswith("data:image/") else "video"
-        if len(value) <= _LONGEST_PATH and (suffix := suffix_of(value)) in MEDIA_SUFFIXES:
+        if len(value) <= LONGEST_PATH and (suffix := suffix_of(value)) in MEDIA_SUFFIXES:
             return "image" if suffix in IMAGE_SUFFIXES else "video"
         value = base64.b64decode(value[:48]) if _BASE64.fullmatch(value) else None
     if isinstance(value, bytes) and (_STILL_PICTURE.match(value) or _MOVING_PICTURE.match(value)):
@@ -60,7 +60,7 @@ def kind_of(value: object) -> MediaKind | None:
 def is_frame(value: object) -> bool:
     """Whether an item in a list of videos is really one of a video's frames. A GIF may be a whole video."""
     name = value.get("path") if isinstance(value, Mapping) else value
-    return kind_of(value) == "image" and suffix_of(str(name)[-_LONGEST_PATH:]) != ".gif"
+    return kind_of(value) == "image" and suffix_of(str(name)[-LONGEST_PATH:]) != ".gif"
 
 
 def as_media(value: object, kind: MediaKind, root: str) -> Media:
@@ -84,7 +84,7 @@ def as_media(value: object, kind: MediaKind, root: str) -> Media:
         return Media(kind, data=_data_url(text, kind))
     if _BASE64.fullmatch(text) and kind_of(text):
         return Media(kind, data=_data_url(f";base64,{text}", kind))
-    if len(text) > _LONGEST_PATH:
+    if len(text) > LONGEST_PATH:
         raise bad_value(f"the {kind}", text, "a path, or as a data URL that starts with data:image/png;base64,")
     return Media(kind, text if is_url(text) else _local_path(text, root))
 

@@ -28,7 +28,7 @@ _CHATS = ("conversations", "messages", "conversation", "contents", "texts")
 _QUESTIONS = ("question", "query", "input")
 _COMPLETIONS = ("completion", "answer", "response", "output")
 _CAPTIONS = ("text", "caption")
-_CHOSEN, _REJECTED = ("chosen", "preferred_output"), ("rejected", "non_preferred_output")
+_CHOSEN, REJECTED = ("chosen", "preferred_output"), ("rejected", "non_preferred_output")
 _LIKELY_QUESTIONS = ("text", "q", "problem", "caption")
 
 
@@ -87,19 +87,30 @@ def _prefix_suffix(row: Fields) -> Dialogue:
 
 
 def _preference(row: Fields) -> Dialogue:
-    """The prompt and the chosen answer. The rejected one stays unused, and so is counted."""
-    name = row.find(*_CHOSEN) or _CHOSEN[0]
+    return read_side(row, _CHOSEN)
+
+
+def read_answer(row: Fields, name: str) -> list[ParsedMessage]:
+    """Text, a message or a list of messages."""
     if _holds_messages(row.peek(name)):
-        chosen = read_messages(row, name)
-    elif message := row.take_object(name):
-        chosen = [parse_message(message, 0)]
-    else:
-        chosen = [_answer(row.take(name), name)]
-    last_question = max((index for index, message in enumerate(chosen) if message.role == "user"), default=None)
+        return read_messages(row, name)
+    if message := row.take_object(name):
+        return [parse_message(message, 0)]
+    return [_answer(row.take(name), name)]
+
+
+def read_side(row: Fields, names: tuple[str, ...]) -> Dialogue:
+    """The prompt of a preference pair, and the answer under one of these keys."""
+    name = row.find(*names) or names[0]
+    side = read_answer(row, name)
+    last_question = max((index for index, message in enumerate(side) if message.role == "user"), default=None)
     if last_question is not None:  # Each side is a whole conversation, though it may lack the system text.
         given = read_messages(row, "prompt") if _holds_messages(row.peek("prompt")) else []
-        system = [message for message in given[:1] if message.role == "system" != chosen[0].role]
-        return Dialogue(system + _without_loss(chosen[:last_question]) + chosen[last_question:])
+        system = [message for message in given[:1] if message.role == "system" != side[0].role]
+        if given and side[0].role == "assistant":  # It goes on from the prompt, over several turns.
+            return Dialogue(_without_loss(given) + side)
+        first_own = _first_own_turn(row, last_question)
+        return Dialogue(system + _without_loss(side[:first_own]) + side[first_own:])
     if request := row.take_object("input"):  # as OpenAI writes it
         refuse_tools(request)
         prompt = read_messages(request, "messages")
@@ -109,7 +120,14 @@ def _preference(row: Fields) -> Dialogue:
         prompt, _ = _question(row, row.find("prompt", *_QUESTIONS) or "prompt", "", name)
     while prompt and prompt[-1].role == "assistant":
         prompt.pop()
-    return Dialogue(_without_loss(prompt) + chosen)
+    return Dialogue(_without_loss(prompt) + side)
+
+
+def _first_own_turn(row: Fields, at_most: int) -> int:
+    """The turns that both sides share are the prompt."""
+    sides = (parse_cell_if_valid(row.peek(row.find(*names) or "")) for names in (_CHOSEN, REJECTED))
+    pairs = zip(*(side if isinstance(side, list | tuple) else () for side in sides), strict=False)
+    return min(next((index for index, (one, other) in enumerate(pairs) if one != other), at_most), at_most)
 
 
 SHAPES = [
@@ -128,13 +146,13 @@ SHAPES = [
 """The first shape that fits a row is used, unless the row is a preference pair."""
 
 TEXT_COLUMNS = frozenset(key for shape in SHAPES for key in shape.keys)
-PAIR_COLUMNS = (*_CHOSEN, *_REJECTED)
+PAIR_COLUMNS = (*_CHOSEN, *REJECTED)
 OTHER_COLUMNS = (*SYSTEM_TEXTS, *CONTEXTS, *OPTION_LISTS, *ANSWER_INDICES, "history", "kto_tag")
 
 
 def shape_of(row: Fields) -> Shape:
     chosen = row.find(*_CHOSEN)
-    if chosen and row.find(*_REJECTED) and not isinstance(row.peek(chosen), bool):
+    if chosen and row.find(*REJECTED) and not isinstance(row.peek(chosen), bool):
         return Shape(PREFERENCE, _CHOSEN, _preference)
     for shape in SHAPES:
         if row.find(*shape.keys):
@@ -292,6 +310,27 @@ def _exchange(question: object, answer: object, question_name: str, answer_name:
 
 def _without_loss(messages: list[ParsedMessage]) -> list[ParsedMessage]:
     return [message._replace(loss=False) for message in messages]
+
+
+def is_chat(row: Fields) -> bool:
+    """Whether the row's prompt is written as messages."""
+    return bool(row.find(*_CHATS)) or _holds_messages(row.peek("prompt"))
+
+
+def answers_beside_chat(row: Fields) -> tuple[str, ...]:
+    """Those of a row whose messages end on a question."""
+    name = row.find(*ANSWERS)
+    answers = _accepted_answers(row, "answers")
+    if answers or name is None or is_empty(row.peek(name)) or isinstance(row.peek(name), Mapping | list):
+        return answers
+    return (as_text(row.take(name), name),)
+
+
+def add_question(row: Fields, question: str) -> None:
+    if row.find(*_CHATS, *_QUESTIONS, "instruction", "prompt", "prefix"):
+        row.warnings.append("the row has its own question, which is asked in place of prompt.")
+    else:
+        row.put("question", question, "question")
 
 
 def add_blank_answer(row: Fields) -> None:

@@ -15,8 +15,18 @@ from datasets import Dataset, concatenate_datasets
 from hf_plm.batching.loader import B, Collate, DatasetLoader, ParallelLayout
 from hf_plm.batching.planning import Step
 from hf_plm.batching.samplers import TokenBudgetSampler
-from hf_plm.config import CONVERSATION, TrainConfig
-from hf_plm.data.split import content_keys, held_out_rows, linked_groups, overlap_warning, path_keys, split_rows
+from hf_plm.config import TrainConfig
+from hf_plm.config.shared import CONVERSATION
+from hf_plm.data.split import (
+    content_keys,
+    fixed_sample,
+    held_out_rows,
+    linked_groups,
+    overlap_warning,
+    path_keys,
+    split_rows,
+)
+from hf_plm.media.transforms import Transform
 from hf_plm.processor.example import Row
 from hf_plm.run_folder import REJECTS_FILE
 from hf_plm.tasks.ledger import Ledger, Part
@@ -41,6 +51,7 @@ class TaskContext:
     device: torch.device
     dtype: torch.dtype  # of the arithmetic
     returns_model: bool  # The caller gave the model, and will use it afterwards.
+    transform: Transform | None = None
 
     @property
     def is_main_process(self) -> bool:
@@ -96,8 +107,7 @@ class TaskContext:
         limit = self.config.max_eval_rows
         if rows is None or limit is None or len(rows) <= limit:
             return rows
-        chosen = np.random.default_rng(0).permutation(len(rows))[:limit]
-        return rows.select(np.sort(chosen), keep_in_memory=True)
+        return rows.select(fixed_sample(len(rows), limit), keep_in_memory=True)
 
 
 def _identities(parts: list[Part]) -> pa.Table:

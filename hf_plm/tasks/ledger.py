@@ -15,7 +15,7 @@ from pyarrow import feather
 
 from hf_plm.conversation import Media
 from hf_plm.data.identities import write_table
-from hf_plm.errors import DataError, UsageError, first_few, plural
+from hf_plm.errors import DataError, UsageError, first_few, plural, short_origin
 from hf_plm.media.images import read_image
 from hf_plm.processor.example import Row
 from hf_plm.processor.visuals import read_header
@@ -62,7 +62,7 @@ class Ledger:
         """`name` tells the part from the run's others."""
         # `digests` decide the split, and so stay as they first were. `latest` follows a file that is repaired.
         table = part.identities.append_column("latest", part.identities["digests"])
-        self._unreadable[name] = self._record["unreadable"].get(name, sorted(map(_short, part.unreadable or ())))
+        self._unreadable[name] = self._record["unreadable"].get(name, sorted(map(short_origin, part.unreadable or ())))
         if self._stored is not None and name in self._record["unreadable"]:
             stored = self._stored.filter(pc.field("part") == name).drop_columns("part")
             positions = self._align(stored, table, part, set(self._unreadable[name]))
@@ -101,16 +101,16 @@ class Ledger:
         if np.array_equal(old, new):
             return np.arange(len(old))
         old_origins, new_origins = stored["origin"].to_pylist(), now["origin"].to_pylist()
-        is_unreadable = set(map(_short, part.unreadable or ()))
+        is_unreadable = set(map(short_origin, part.unreadable or ()))
 
         def is_lost(row: int) -> bool:
             if part.unreadable is not None:
-                return _short(old_origins[row]) in is_unreadable
+                return short_origin(old_origins[row]) in is_unreadable
             return any(file and not Path(file).exists() for file in stored["files"][row].as_py())
 
         def is_same(row: int, position: int) -> bool:
             """Neighbours may have the same text, so a row that has gone or come must also be told by its origin."""
-            before, after = _short(old_origins[row]), _short(new_origins[position])
+            before, after = short_origin(old_origins[row]), short_origin(new_origins[position])
             is_in_doubt = before in is_unreadable or after in was_unreadable
             return old[row] == new[position] and (before == after or not is_in_doubt)
 
@@ -120,7 +120,7 @@ class Ledger:
             if row < len(old) and position < len(new) and is_same(row, position):
                 positions.append(position)
                 position += 1
-            elif position < len(new) and _short(new_origins[position]) in was_unreadable:
+            elif position < len(new) and short_origin(new_origins[position]) in was_unreadable:
                 regained.append(new_origins[position])
                 position += 1
             elif row < len(old) and part.stand_in and is_lost(row):
@@ -158,7 +158,9 @@ class Ledger:
             for index in np.flatnonzero((before != after) & (after != 0)).tolist()
         }
         failed = set(self._origins_that_failed())
-        repaired = {file for index, (file, origin) in changed.items() if not before[index] or _short(origin) in failed}
+        repaired = {
+            file for index, (file, origin) in changed.items() if not before[index] or short_origin(origin) in failed
+        }
         for index, (file, origin) in changed.items():
             if file in repaired:
                 before[index] = after[index]
@@ -175,12 +177,15 @@ class Ledger:
         assert self._output_dir
         for record in read_json_lines(self._output_dir / REJECTS_FILE):
             if record.get("stage") in LOADING_STAGES:
-                yield _short(record["origin"])
+                yield short_origin(record["origin"])
 
 
-def _short(origin: str) -> str:
-    """Without its folder, as the data may move."""
-    return origin.rpartition("/")[2]
+def stored_training_rows(output_dir: Path) -> pa.Table | None:
+    """The identities of the rows that a run split by `eval_share`. Release 1 did not keep them."""
+    if not (output_dir / LEDGER_FILE).exists():
+        return None
+    table = feather.read_table(output_dir / LEDGER_FILE)
+    return table.filter(pc.starts_with(table["part"], "training"))
 
 
 def _can_load(path: str) -> bool:
@@ -196,7 +201,8 @@ def _rows_as_they_were(part: Part, stored: pa.Table, positions: np.ndarray) -> D
     if len(lost) and part.stand_in:
         positions = positions.copy()
         positions[lost] = len(rows) + np.arange(len(lost))
-        stand_ins = list(map(part.stand_in, stored.take(lost).to_pylist()))
+        made = map(part.stand_in, stored.take(lost).to_pylist())
+        stand_ins = [{name: row[name] for name in rows.column_names} for row in made]
         rows = concatenate_datasets([rows, Dataset.from_list(stand_ins, rows.features)])
     elif len(positions) == len(rows):
         return rows

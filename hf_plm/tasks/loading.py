@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from hf_plm.config import ModelConfig
 from hf_plm.config.base import required
+from hf_plm.config.shared import ModelConfig
 from hf_plm.errors import UsageError
 from hf_plm.hub import find_file
 from hf_plm.processor import PLMProcessor

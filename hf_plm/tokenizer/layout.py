@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from hf_plm.tokenizer.turns import Turn
 
 TOO_LONG = "too long"
 ENDS_ON_QUESTION = "ends on a question"
+
+Ending = Literal["prompt", "whole", "open"]
 
 
 @dataclass(slots=True)
@@ -43,7 +45,20 @@ def unfold(
     return id_array.repeat(repeats), label_array.repeat(repeats)
 
 
-class _Ending(NamedTuple):
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many leading ids the two have in common."""
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length
+
+
+def loss_spans(labels: Sequence[int]) -> list[tuple[int, int]]:
+    """Where each run of labels starts and ends."""
+    edges = np.flatnonzero(np.diff(np.not_equal(labels, IGNORE_INDEX), prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+class _Cut(NamedTuple):
     """A place after an answer at which a conversation could be cut."""
 
     length: int  # unfolded, with the EOS that would follow
@@ -62,6 +77,7 @@ class Layout:
         self._chat = chat
         self._encode = tokenizer.encoder.encode
         self._encode_with_offsets = tokenizer.encoder.encode_with_offsets
+        self._decode = tokenizer.decode
         self.image_token_id = tokenizer.image_token_id
         self._bos, self._eos = control(chat.bos), control(chat.eos)
         self._turn_end, self._turn_gap = control(chat.turn_end), self._encode(chat.turn_gap)
@@ -82,40 +98,68 @@ class Layout:
             self._append(default, Turn("system", [chat.default_system], False))
         self._default_start = default.ids
 
-    def last_answer(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
-        """An encoded conversation's prompt for its last answer with loss, and the ids from there to the turn's end."""
-        end = max(index for index, label in enumerate(labels) if label != IGNORE_INDEX) + 1
+    def split_at_answer(self, ids: Sequence[int], span: tuple[int, int]) -> tuple[list[int], list[int]]:
+        """The prompt for the answer that has loss at `span`, and that answer as a model would generate it after it."""
+        start, end = span
         if self._chat.captions_only:
-            start = next(index for index, label in enumerate(labels) if label != IGNORE_INDEX)
-            return ids[:start] or ids[:1], ids[start:end]
-        header = self._headers["assistant"][0]
-        start = max(index for index in range(end) if ids[index] == header[0]) + len(header)
-        return ids[:start] + self._answer_lead, ids[start:end]
+            return list(ids[:start] or ids[:1]), list(ids[start:end])
+        if self._eos and ids[end - 1] == self._eos[0]:
+            end -= 1
+        start = self._last_header(ids, end) + len(self._headers["assistant"][0])
+        answer = list(ids[start:end])
+        if answer[: len(self._answer_lead)] == self._answer_lead:
+            del answer[: len(self._answer_lead)]
+        else:  # The header's end merged with the answer.
+            answer[:-1] = self._encode(self._decode(answer[:-1]).removeprefix(self._headers["assistant"][1]))
+        return [*ids[:start], *self._answer_lead], answer
 
-    @property
-    def answer_lead(self) -> str:
-        """The text between an answer's last header token and its first word."""
-        return self._headers["assistant"][1]
+    def last_question(self, prompt: Sequence[int]) -> str:
+        """The text of the turn before a prompt's last header."""
+        if self._chat.captions_only:
+            return ""
+        end = self._last_header(prompt, len(prompt))
+        header, lead = self._headers["user"]
+        turn = prompt[self._last_header(prompt, end) + len(header) : end - len(self._turn_gap)]
+        return self._decode(turn, skip_special_tokens=True).removeprefix(lead)
+
+    def text_of(self, answer: Sequence[int]) -> str:
+        """An answer's text, without the tokens that end it."""
+        text = self._decode(answer, skip_special_tokens=True)
+        return text.removesuffix(self._chat.turn_gap) if self._chat.captions_only else text
+
+    def _last_header(self, ids: Sequence[int], end: int) -> int:
+        header_start = self._headers["assistant"][0][0]
+        return next(index for index in reversed(range(end)) if ids[index] == header_start)
 
     def prompt(self, turns: Sequence[Turn], media_tokens: Sequence[int]) -> Folded:
         """The turns, then the start of an answer."""
+        folded = self.chat(turns, "prompt")
+        folded.length = _unfolded_length(folded, media_tokens)
+        folded.loss_spans.clear()
+        return folded
+
+    def chat(self, turns: Sequence[Turn], ending: Ending) -> Folded:
+        """All the turns, ended with the start of an answer, as in training, or with the last turn left open."""
         folded = self._start(turns)
         for turn in turns:
             self._append(folded, turn)
-        if not self._chat.captions_only:
+        if ending == "open":
+            del folded.ids[len(folded.ids) - len(self._turn_end + self._turn_gap) :]
+        elif ending == "prompt" and not self._chat.captions_only:
             folded.ids += self._headers["assistant"][0] + self._answer_lead
-        folded.length = _unfolded_length(folded, media_tokens)
+        elif ending == "whole" and turns[-1].role == "assistant":
+            self._append_eos(folded)
         return folded
 
     def conversation(self, turns: Sequence[Turn], media_tokens: Sequence[int], max_length: int | None) -> Folded:
         """As many whole exchanges as fit, ended as if nothing followed. Raises if none of them carries loss."""
         folded = self._start(turns)
-        ends: list[_Ending] = []
+        ends: list[_Cut] = []
         for turn in turns:
             self._append(folded, turn)
             if turn.role == "assistant" and folded.loss_spans:
                 length = _unfolded_length(folded, media_tokens) + len(self._eos)
-                ends.append(_Ending(length, len(folded.ids), len(folded.loss_spans), len(folded.media)))
+                ends.append(_Cut(length, len(folded.ids), len(folded.loss_spans), len(folded.media)))
         if not ends:
             raise DataError(
                 "the conversation has no answer to learn from",
@@ -133,12 +177,13 @@ class Layout:
             folded.shortened = ENDS_ON_QUESTION
         folded.length, num_ids, num_spans, num_media = ends[-1]
         del folded.ids[num_ids:], folded.loss_spans[num_spans:], folded.media[num_media:]
-
-        start, end = folded.loss_spans[-1]
-        if end == num_ids:
-            folded.loss_spans[-1] = start, end + len(self._eos)
-        folded.ids += self._eos
+        self._append_eos(folded)
         return folded
+
+    def _append_eos(self, folded: Folded) -> None:
+        if folded.loss_spans and folded.loss_spans[-1][1] == len(folded.ids):
+            folded.loss_spans[-1] = folded.loss_spans[-1][0], len(folded.ids) + len(self._eos)
+        folded.ids += self._eos
 
     def _start(self, turns: Sequence[Turn]) -> Folded:
         return Folded(list(self._bos if turns[0].role == "system" else self._default_start))

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 import xxhash
 from tokenizers import AddedToken
 
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, require_at_least
 from hf_plm.storage import PathLike, expand_user
-from hf_plm.tokenizer.calling import CallableTokenizer
 from hf_plm.tokenizer.encoder import TextEncoder
+from hf_plm.tokenizer.meta_calls import MetaCalls
 from hf_plm.tokenizer.tokenizer_json import TokenizerFile, read_tokenizer_json, write_tokenizer_json
 from hf_plm.tokenizer.vocabulary import (
     BEGIN_OF_TEXT,
@@ -23,7 +23,7 @@ from hf_plm.tokenizer.vocabulary import (
 )
 
 
-class Llama3Tokenizer(CallableTokenizer):
+class Llama3Tokenizer(MetaCalls):
     """A transformers tokenizer that encodes in tiktoken.
 
     Args:
@@ -32,6 +32,8 @@ class Llama3Tokenizer(CallableTokenizer):
         original_vocab_file (`str` or `os.PathLike`, *optional*): Meta's `original/tokenizer.model`, as a last resort.
         add_bos_token (`bool`, *optional*): Whether to put BOS before each text; by default, as the file says.
         add_eos_token (`bool`, *optional*): Whether to put EOS after each text; by default, as the file says.
+        model_path (`str` or `os.PathLike`, *optional*): Meta's name for `vocab_file`.
+        seq_len (`int`, *optional*): Meta's name for `model_max_length`.
         **kwargs: The arguments of `transformers.PreTrainedTokenizer`.
     """
 
@@ -63,9 +65,14 @@ class Llama3Tokenizer(CallableTokenizer):
         original_vocab_file: PathLike | None = None,
         add_bos_token: bool | None = None,
         add_eos_token: bool | None = None,
+        model_path: PathLike | None = None,
+        seq_len: int | None = None,
         **kwargs: Any,
     ) -> None:
-        path = tokenizer_file or vocab_file or original_vocab_file
+        path = tokenizer_file or vocab_file or model_path or original_vocab_file
+        require_at_least(1, seq_len=seq_len)
+        if seq_len:
+            kwargs["model_max_length"] = seq_len
         kwargs["name_or_path"] = name = str(kwargs.get("name_or_path") or path or "")
         if path is None:
             raise UsageError(
@@ -81,6 +88,9 @@ class Llama3Tokenizer(CallableTokenizer):
         added = {**file.added_tokens, **kwargs.pop("added_tokens_decoder", {})}
         for role, token in _default_roles(file).items():
             kwargs[role] = kwargs.get(role) or token
+        # A token that is given with flags, such as `lstrip`, replaces the stored one of its name.
+        given = {one.content: one for one in kwargs.values() if isinstance(one, AddedToken) and _has_flags(one)}
+        added = {index: given.get(token.content, token) for index, token in added.items()}
         super().__init__(added_tokens_decoder=dict(sorted(added.items())), **kwargs)
         self._normalize_state()
 
@@ -180,6 +190,10 @@ class Llama3Tokenizer(CallableTokenizer):
         ).decode(errors="replace")
         # A saved setting is not followed: it would eat spaces that a byte-level vocabulary encodes on purpose.
         return self.clean_up_tokenization(text) if kwargs.get("clean_up_tokenization_spaces") else text
+
+
+def _has_flags(token: AddedToken) -> bool:
+    return token.lstrip or token.rstrip or token.single_word
 
 
 def _read(path: Path, name: str) -> TokenizerFile:

@@ -1,6 +1,6 @@
 """The tokenizer for conversations with pictures and video."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -8,17 +8,16 @@ import numpy as np
 from jinja2 import TemplateError
 
 from hf_plm.conversation import FORMAT_NAMES, IGNORE_INDEX, Message
-from hf_plm.conversation.fields import Fields
-from hf_plm.conversation.messages import message_fields, parse_message
 from hf_plm.errors import DataError, UsageError, quoted, require_at_least, require_choice
 from hf_plm.storage import JsonDict, PathLike
+from hf_plm.tokenizer.arguments import Turns, media_sizes, text_messages
 from hf_plm.tokenizer.formats import CHATML, PLM_SFT, WARMUP, ConversationFormat, chat_template
 from hf_plm.tokenizer.layout import Folded, Layout, unfold
 from hf_plm.tokenizer.llama3 import Llama3Tokenizer
 from hf_plm.tokenizer.turns import arrange
 from hf_plm.tokenizer.vocabulary import BEGIN_OF_TEXT, CONTROL_TOKENS, END_OF_TEXT, END_OF_TURN, IMAGE, VIDEO
 
-Turns = Sequence[Mapping[str, object]]
+_META_SETTINGS = ("patch_size", "pooling_ratio", "seq_len")
 
 
 @dataclass
@@ -53,6 +52,9 @@ class PLMTokenizer(Llama3Tokenizer):
         chatml_system (`str`, *optional*): The default system text of the `"chatml"` format.
         source_chat_template (`str` or `dict`, *optional*):
             The language model's own chat template, which `"chatml"` must reproduce. `from_pretrained` supplies it.
+        patch_size (`int`, *optional*): For Meta's calls, which count tokens from a tensor of tiles; by default, 14.
+        pooling_ratio (`int`, *optional*): For the same calls; by default, 2.
+        seq_len (`int`, *optional*): The length limit of those calls and of `encode_conversation`; by default, none.
         **kwargs: The arguments of `Llama3Tokenizer`.
 
     Example:
@@ -66,7 +68,15 @@ class PLMTokenizer(Llama3Tokenizer):
     ```
     """
 
-    _saved_settings: ClassVar = (*Llama3Tokenizer._saved_settings, "conversation_format", "chatml_system")
+    _saved_settings: ClassVar = (
+        *Llama3Tokenizer._saved_settings,
+        "conversation_format",
+        "chatml_system",
+        *_META_SETTINGS,
+    )
+    patch_size: int | None = None
+    pooling_ratio: int | None = None
+    seq_len: int | None = None
 
     def __init__(
         self,
@@ -75,12 +85,17 @@ class PLMTokenizer(Llama3Tokenizer):
         conversation_format: str | None = None,
         chatml_system: str | None = None,
         source_chat_template: str | dict[str, str] | None = None,
+        patch_size: int | None = None,
+        pooling_ratio: int | None = None,
+        seq_len: int | None = None,
         **kwargs: Any,
     ) -> None:
+        require_at_least(1, patch_size=patch_size, pooling_ratio=pooling_ratio)
+        self.patch_size, self.pooling_ratio, self.seq_len = patch_size, pooling_ratio, seq_len
         named = {"image_token": IMAGE, "video_token": VIDEO, **kwargs.pop("model_specific_special_tokens", {})}
         named |= {role: kwargs.pop(role) for role in named if kwargs.get(role)}
         self.chatml_system = chatml_system
-        super().__init__(vocab_file, model_specific_special_tokens=named, **kwargs)
+        super().__init__(vocab_file, model_specific_special_tokens=named, seq_len=seq_len, **kwargs)
 
         speaks_chatml = self._has_chatml_tokens() and END_OF_TURN not in self._added_tokens_encoder
         self.conversation_format = conversation_format or ("chatml" if speaks_chatml else "plm_sft")
@@ -221,10 +236,10 @@ class PLMTokenizer(Llama3Tokenizer):
         Raises:
             `DataError`: If the conversation is malformed.
         """
-        kinds, sizes = _media(media_type, num_tiles, tokens_per_tile)
-        arranged = arrange(_text_messages(turns), kinds, in_place=media_type == "multi_image")
+        kinds, sizes = media_sizes(media_type, num_tiles, tokens_per_tile)
+        arranged = arrange(text_messages(turns), kinds, in_place=media_type == "multi_image")
         try:
-            folded = self.layout(conversation_format).conversation(arranged, sizes, max_length)
+            folded = self.layout(conversation_format).conversation(arranged, sizes, max_length or self.seq_len)
         except DataError as error:
             return PLMTokenizedSample(is_valid=False, reason=str(error))
         return self._to_sample(folded, sizes, tokens_per_tile)
@@ -250,12 +265,43 @@ class PLMTokenizer(Llama3Tokenizer):
         Returns:
             `PLMTokenizedSample`: With no `response_pos`.
         """
-        kinds, sizes = _media(media_type, num_tiles, tokens_per_tile)
-        messages = [Message("user", question)] if isinstance(question, str) else _text_messages(question)
+        kinds, sizes = media_sizes(media_type, num_tiles, tokens_per_tile)
+        messages = [Message("user", question)] if isinstance(question, str) else text_messages(question)
         arranged = arrange(messages, kinds, in_place=media_type == "multi_image")
         folded = self.layout(conversation_format).prompt(arranged, sizes)
-        folded.loss_spans.clear()
         return self._to_sample(folded, sizes, tokens_per_tile)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' call for texts; or Meta's, `(conversations, media, media_type)`, for a list of messages."""
+        first = args[0] if args else kwargs.get("conversations")
+        if isinstance(first, list | tuple) and first and isinstance(first[0], Mapping):
+            return self._tokenize_conversation(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _tokenize_conversation(
+        self, conversations: Turns, media: Any = None, media_type: str = "image"
+    ) -> PLMTokenizedSample:
+        sizes = () if media_type == "text" else self._tile_sizes(media)
+        return self.encode_conversation(conversations, media_type, *sizes)
+
+    def _tokenize_for_generation(self, question: str | Turns, media: Any) -> tuple[list[int], list[int]]:
+        """Meta's name for `encode_prompt`. Returns the ids, and the positions of the image tokens."""
+        sample = (
+            self.encode_prompt(question)
+            if media is None
+            else self.encode_prompt(question, "image", *self._tile_sizes(media))
+        )
+        return sample.text_ids, sample.image_pos
+
+    def _tile_sizes(self, media: Any) -> tuple[int, int]:
+        """The number of tiles, and the tokens of each."""
+        shape = tuple(getattr(media, "shape", ()))
+        if len(shape) != 4:
+            raise UsageError(
+                f'media has the shape {list(shape)}. Give a tensor of [tiles, 3, height, width], or media_type="text".'
+            )
+        side = (self.patch_size or 14) * (self.pooling_ratio or 2)
+        return shape[0], (shape[2] // side) * (shape[3] // side)
 
     def _to_sample(self, folded: Folded, sizes: list[int], tokens_per_tile: int) -> PLMTokenizedSample:
         image_tokens = [sizes[index] for index in folded.media]
@@ -267,31 +313,6 @@ class PLMTokenizer(Llama3Tokenizer):
             num_media_chunks=sum(image_tokens) // tokens_per_tile,
             reason=folded.shortened,
         )
-
-
-def _media(media_type: str, num_tiles: int, tokens_per_tile: int) -> tuple[list[str], list[int]]:
-    """Each item's kind, and its size in tokens."""
-    require_choice("media_type", media_type, ("image", "multi_image", "video", "text"))
-    require_at_least(1, tokens_per_tile=tokens_per_tile, num_tiles=None if media_type == "text" else num_tiles)
-    if media_type == "text":
-        return [], []
-    if media_type == "multi_image":
-        return ["image"] * num_tiles, [tokens_per_tile] * num_tiles
-    return [media_type], [num_tiles * tokens_per_tile]
-
-
-def _text_messages(turns: Turns) -> list[Message]:
-    messages = []
-    for index, turn in enumerate(turns):
-        message = parse_message(message_fields(Fields({}), turn, "turns", index), index)
-        texts = [part for part in message.parts if isinstance(part, str)]
-        if len(texts) < len(message.parts):
-            raise DataError(
-                f"message {index + 1} is {quoted(turn)}",
-                "Give its content as text, and its media with media_type and num_tiles.",
-            )
-        messages.append(Message(message.role, "".join(texts), message.loss))
-    return messages
 
 
 def build_tokenizer(name: str, path: PathLike, **options: Any) -> Llama3Tokenizer:

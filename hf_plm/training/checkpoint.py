@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from hf_plm.batching.loader import B
 from hf_plm.errors import UsageError
 from hf_plm.models import sharded
-from hf_plm.models.adapters import gather_adapter, has_adapter, save_adapter
+from hf_plm.models.adapters import adapter_tensors, gather_adapter, has_adapter, save_adapter
 from hf_plm.models.save import save_config, save_model
 from hf_plm.models.weights import load_strictly
 from hf_plm.run_folder import OPTIMIZER_FILE, list_checkpoints
@@ -66,7 +66,7 @@ def save_checkpoint(
             else:
                 save_model(model, partial, torch.float32, setup.full_weights())
             scaler = accelerator.scaler.state_dict() if accelerator.scaler else None
-            torch.save({"optimizer": optimizer_states, "scaler": scaler}, partial / OPTIMIZER_FILE)
+            torch.save({"optimizer": optimizer_states, "scaler": scaler, "task": task.state}, partial / OPTIMIZER_FILE)
             checksums = {path.name: file_checksum(path) for path in sorted(partial.iterdir()) if path.is_file()}
             replace(state, checksums=checksums).write(
                 partial, sharded.FORMAT_VERSION if setup.is_sharded else FORMAT_VERSION
@@ -113,7 +113,11 @@ def _sharded_tensors(setup: ModelSetup, optimizer_states: dict[str, JsonDict]) -
 
 
 def load_weights(model: PreTrainedModel, folder: Path) -> None:
-    """Copy into a model without an adapter, sharded or not, whatever training changes: trained weights and buffers."""
+    """Copy into a model, sharded or not, whatever training changes: its adapter, or trained weights and buffers."""
+    if has_adapter(model):
+        for tensor, stored_tensor in adapter_tensors(model, str(folder)):
+            tensor.copy_(_copy_like(stored_tensor, tensor))
+        return
     tensors = {
         name: tensor.detach()
         for name, tensor in model.state_dict(keep_vars=True).items()
@@ -127,7 +131,8 @@ def load_weights(model: PreTrainedModel, folder: Path) -> None:
         tensor.copy_(_copy_like(stored[name], tensor))
 
 
-def load_optimizer(accelerator: Accelerator, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+def load_optimizer(accelerator: Accelerator, optimizer: torch.optim.Optimizer, folder: Path) -> JsonDict:
+    """Returns the state of the task, which is in the same file."""
     saved = torch.load(folder / OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=True)
     states, parameters = saved["optimizer"], named_parameters(optimizer)
     shapes = sharded.stored_shapes(folder, sharded.OPTIMIZER_PREFIX) if sharded.is_sharded_checkpoint(folder) else {}
@@ -148,6 +153,7 @@ def load_optimizer(accelerator: Accelerator, optimizer: torch.optim.Optimizer, f
     optimizer.load_state_dict({"state": numbered, "param_groups": optimizer.state_dict()["param_groups"]})
     if accelerator.scaler and saved["scaler"]:
         accelerator.scaler.load_state_dict(saved["scaler"])
+    return saved.get("task", {})
 
 
 def _read_sharded_states(

@@ -15,7 +15,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 
 from hf_plm.batching.loader import ParallelLayout
-from hf_plm.config import BatchConfig
+from hf_plm.config.shared import RanksConfig
 from hf_plm.errors import UsageError, quoted
 from hf_plm.models.precision import DTYPES, resolve_precision
 from hf_plm.processes import usable_cores
@@ -61,7 +61,7 @@ def launcher_asks_for_fsdp() -> bool:
 
 
 def parallel_layout(
-    accelerator: Accelerator, config: BatchConfig, accumulation: int = 1, seed: int = 0
+    accelerator: Accelerator, config: RanksConfig, accumulation: int = 1, seed: int = 0
 ) -> ParallelLayout:
     on_gpu = accelerator.device.type == "cuda"
     if config.num_workers is not None:

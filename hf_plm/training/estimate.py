@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from transformers import PerceptionLMForConditionalGeneration
 
-from hf_plm.config import PARTS, TrainConfig
+from hf_plm.config import TrainConfig
+from hf_plm.config.shared import PARTS
 from hf_plm.models.precision import cpu_supports
 from hf_plm.training.loss import logit_rows
 from hf_plm.training.model_setup import Checkpointing, blocks_in
@@ -183,7 +184,7 @@ class MemoryModel:
         if config.load_in_4bit:
             frozen -= (value - _NF4_BYTES) * shape.language.linear_weights
         optimizer_bytes = 2.1 if config.optimizer == "adamw_8bit" else 8
-        trained = (4 + optimizer_bytes) * sum(map(self._trained_weights, PARTS))
+        trained = (4 + optimizer_bytes + 4 * config.has_reference) * sum(map(self._trained_weights, PARTS))
         if self._shards == 1:
             return frozen + trained
         # What is in no block stays gathered, and so do the running block and the next, with a block's gradients.

@@ -1,16 +1,17 @@
-"""What a finished run leaves in its folder: the model, a plot of its loss, and a model card."""
+"""What a finished run leaves in its folder: the model, a plot and a model card; and uploading them."""
 
-import html
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
 from accelerate import Accelerator
+from huggingface_hub import create_repo, upload_folder
 
 from hf_plm.batching.loader import B
 from hf_plm.config import TrainConfig
-from hf_plm.errors import UsageError, escape, plural
+from hf_plm.config.base import required
+from hf_plm.errors import UsageError, escape
 from hf_plm.models.adapters import gather_adapter, has_adapter, save_adapter, without_wrapper
 from hf_plm.models.precision import DTYPES
 from hf_plm.models.save import save_model
@@ -18,17 +19,21 @@ from hf_plm.run_folder import (
     ADAPTER_FOLDER,
     CARD_FILE,
     CONFIG_FILE,
+    MODEL_FILES,
     PLOT_FILE,
-    REJECTS_FILE,
+    WEIGHT_FILES,
     read_metrics,
     remove_model,
 )
 from hf_plm.storage import JsonDict
+from hf_plm.training.card import model_card, plot_metrics
 from hf_plm.training.checkpoint import writing
 from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.state import TrainingState
 from hf_plm.training.task import Task
 from hf_plm.version import __version__
+
+_UPLOADED = (*MODEL_FILES, f"{ADAPTER_FOLDER}/*", CARD_FILE, PLOT_FILE, CONFIG_FILE)
 
 
 def export_run(
@@ -56,8 +61,8 @@ def export_run(
             if is_main or setup.is_sharded:
                 save_model(model, folder if is_main else None, dtype, setup.full_weights())
             if is_main:
-                _plot(read_metrics(folder), folder / PLOT_FILE)
-                card = _model_card(folder, config, task.pipeline_tag, state.step, metrics)
+                plot_metrics(read_metrics(folder), folder / PLOT_FILE)
+                card = model_card(folder, config, task, state.step, metrics)
                 (folder / CARD_FILE).write_text(card, encoding="utf-8")
                 replace(state, checksums={}).write(folder)  # This comes last, because it marks the run as finished.
     except UsageError:
@@ -66,36 +71,33 @@ def export_run(
         raise
 
 
-def _plot(records: list[JsonDict], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.5), dpi=120)
-    axes = figure.add_axes((0.12, 0.14, 0.85, 0.8), xlabel="Step", ylabel="Loss")
-    for name, label, style in (("loss", "Training", "-"), ("eval_loss", "Held out", "o-")):
-        if points := [(record["step"], record[name]) for record in records if name in record]:
-            axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path)
+def create_repository(config: TrainConfig) -> None:
+    """Before step 0, so that a missing token is not found after the training."""
+    with _explaining_the_hub(config, "Run `hf auth login` with a token that may write, and check the name."):
+        create_repo(required(config.push_to_hub, "push_to_hub"), private=config.hub_private, exist_ok=True)
 
 
-def _model_card(folder: Path, config: TrainConfig, pipeline_tag: str, steps: int, metrics: JsonDict) -> str:
-    header = {"library_name": "transformers", "pipeline_tag": pipeline_tag, "tags": ["hf_plm"]}
-    if bases := [name for name in (config.model, config.vision_model) if name and not Path(name).exists()]:
-        header["base_model"] = bases
-    labels = {"loss": "Loss at the last step"}
-    labels |= {name: f"Held-out {name.removeprefix('eval_')}" for name in metrics if name.startswith("eval_")}
-    results = "".join(f"| {label} | {metrics[name]:.4f} |\n" for name, label in labels.items() if name in metrics)
-    rejects = f" Skipped rows are listed in `{REJECTS_FILE}`." if (folder / REJECTS_FILE).exists() else ""
-    return (
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# {_as_markdown(folder.resolve().name)}\n\n"
-        f"Trained for {plural(steps, 'step')} with hf_plm {__version__}. `{CONFIG_FILE}` holds every setting.{rejects} "
-        "The licences of the base models and the data apply.\n\n"
-        f"| Measure | Value |\n|---|---|\n{results}\n![The loss at each step]({PLOT_FILE})\n"
-    )
+def upload_run(config: TrainConfig, folder: Path) -> None:
+    """Checkpoints, logs and rejects stay here: they are large, or hold rows of the data."""
+    with _explaining_the_hub(config, f"The model is whole in {folder}; run again with --resume to upload it."):
+        repository = create_repo(required(config.push_to_hub, "push_to_hub"), private=config.hub_private, exist_ok=True)
+        files = [path.relative_to(folder).as_posix() for pattern in _UPLOADED for path in folder.glob(pattern)]
+        upload_folder(
+            repo_id=repository.repo_id,
+            folder_path=folder,
+            allow_patterns=files,
+            delete_patterns=[*WEIGHT_FILES, f"{ADAPTER_FOLDER}/*"],  # Those of an earlier model would be loaded.
+            commit_message=f"Trained with hf_plm {__version__}",
+        )
+    print(escape(f"Uploaded the model to {repository}."), flush=True)
 
 
-def _as_markdown(text: str) -> str:
-    """Text that shows as it is written, on one line."""
-    line = escape(text).replace("\n", "\\n")
-    return html.escape(re.sub(r"[\\`*_\[\]#|~!$]", r"\\\g<0>", line), quote=False)
+@contextmanager
+def _explaining_the_hub(config: TrainConfig, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The Hub's client raises those of its HTTP library, which differs by version.
+        problem = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UsageError(
+            f"push_to_hub is {config.push_to_hub}, which cannot be written ({problem}). {remedy}"
+        ) from None

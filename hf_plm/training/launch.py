@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from hf_plm.config import BatchConfig
+from hf_plm.config.shared import RanksConfig
 from hf_plm.errors import RanksFailed, UsageError
 from hf_plm.processes import LAUNCHER_VARIABLE, handling_signals, is_launched_rank, is_main_process, usable_cores
 
@@ -23,19 +23,27 @@ _RESULT_VARIABLE = "HF_PLM_RESULT"
 _GRACE_SECONDS = 20  # for the others to end by themselves, once one rank has failed
 
 
-def should_launch(config: BatchConfig) -> bool:
+def should_launch(config: RanksConfig) -> bool:
     return config.replication_factor > 1 and not is_launched_rank()
 
 
-def launch(subcommand: str, config: BatchConfig, in_memory: bool = False) -> Any:
+def launch(subcommand: str, config: RanksConfig, in_memory: bool = False) -> Any:
     """Run a command of `hf-plm` as several processes, and return what the first gives to `hand_to_launcher`.
 
     torch's elastic launcher kills ranks 30 seconds after a signal, which may be before they have saved, and torch 2.11
     has no setting for that.
     """
     settings, ranks = config.as_dict(), config.replication_factor
-    if in_memory or any(value is None and getattr(config, name) is not None for name, value in settings.items()):
-        raise UsageError("replication_factor starts new processes, so the model and the data must be given as paths.")
+    functions = [one for name in ("metrics", "rewards") for one in getattr(config, name, None) or () if callable(one)]
+    if (
+        in_memory
+        or functions
+        or any(value is None and getattr(config, name) is not None for name, value in settings.items())
+    ):
+        raise UsageError(
+            "replication_factor starts new processes, so the model, the data and any scores must be given as paths, "
+            "and there can be no callbacks or transform. Or start your script with accelerate launch."
+        )
     if 0 < torch.cuda.device_count() < ranks:
         raise UsageError(f"replication_factor is {ranks}, but there are {torch.cuda.device_count()} GPUs. Lower it.")
     command = [sys.executable, "-m", "hf_plm", subcommand, "--config", json.dumps(settings, ensure_ascii=False)]

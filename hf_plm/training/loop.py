@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
@@ -14,25 +15,26 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import nn
 
-from hf_plm.batching.loader import B, ParallelLayout, StepLoader
+from hf_plm.batching.loader import B, ParallelLayout
 from hf_plm.config import TrainConfig
 from hf_plm.errors import DataError, plural
-from hf_plm.models.adapters import has_adapter, load_adapter
 from hf_plm.models.precision import fast_products
 from hf_plm.processes import handling_signals
-from hf_plm.run_folder import REJECTS_FILE
+from hf_plm.run_folder import LAST_STEP_FOLDER, REJECTS_FILE, checkpoint_folder
 from hf_plm.storage import JsonDict
+from hf_plm.training.best import BestTracker
 from hf_plm.training.checkpoint import load_optimizer, load_weights, prune_checkpoints, save_checkpoint
 from hf_plm.training.distributed import all_reduce_sum, compute_dtype, sync_errors
 from hf_plm.training.export import export_run
 from hf_plm.training.failures import Watchdog
+from hf_plm.training.inference import LoopRunner
 from hf_plm.training.memory import peak_memory
-from hf_plm.training.metrics import MetricsLogger
+from hf_plm.training.metrics import Callback, MetricsLogger
 from hf_plm.training.model_setup import ModelSetup
 from hf_plm.training.optimizer import lr_multiplier, make_optimizer
 from hf_plm.training.state import TrainingState
 from hf_plm.training.step import evaluate_loss, require_sound_weights, train_step
-from hf_plm.training.task import ModelWithLoss, Task, TrainResult
+from hf_plm.training.task import ModelWithLoss, Report, Task, TrainResult
 
 _FEW_STEPS = 10
 _SECONDS_PER_STEP = 1800  # the default of `step_timeout`
@@ -54,6 +56,7 @@ class Loop(Generic[B]):
         state: TrainingState,
         checkpoint: Path | None,
         output_dir: Path | None,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self._accelerator, self._config, self._task, self._layout = accelerator, config, task, layout
         self._state, self._output_dir = state, output_dir
@@ -67,15 +70,17 @@ class Loop(Generic[B]):
         self._setup = setup
         self._num_parameters = sum(map(torch.numel, task.model.parameters()))  # before 4 bits pack them
         self._prepare(checkpoint)
-        self._log = MetricsLogger(accelerator, output_dir, self._total_steps, config.log_every, state.step)
+        self._log = MetricsLogger(accelerator, output_dir, self._total_steps, config.log_every, state.step, callbacks)
         self._on_bad_rows = partial(self._log.bad_rows, skip=config.on_error == "skip")
-        self._has_trained = bool(self._optimizer.state)  # A checkpoint may be of steps in which no row loaded.
+        # A checkpoint may be of steps in which no row loaded.
+        self._has_trained = bool(self._optimizer.state) or "loss" in self._log.latest
+        self._runner = LoopRunner(accelerator, self._model_with_loss, self._watchdog)
+        self._best = BestTracker(config.best_metric or task.best_metric, state)
+        self._evaluates = bool(task.eval_loader or task.evaluate_answers)
 
     def _prepare(self, checkpoint: Path | None) -> None:
         """Put the model on the device, and make its optimizer."""
         accelerator, config, task, layout = self._accelerator, self._config, self._task, self._layout
-        if checkpoint and has_adapter(task.model):  # First, because peft cannot load into a sharded model.
-            load_adapter(task.model, str(checkpoint))
         self._model_with_loss: nn.Module = ModelWithLoss(task.model, task.loss).train()
         if config.activation_checkpointing:
             self._setup.checkpoint_activations()
@@ -88,35 +93,36 @@ class Loop(Generic[B]):
             self._model_with_loss = accelerator.prepare(self._model_with_loss)
         optimizer = make_optimizer(task.model, config, task.learning_rate_for, accelerator.device)
         self._optimizer = accelerator.prepare(optimizer)
+        task.on_start()
         if checkpoint:
             with sync_errors():
-                if not has_adapter(task.model):
-                    load_weights(task.model, checkpoint)
-                load_optimizer(accelerator, self._optimizer, checkpoint)
+                load_weights(task.model, checkpoint)
+                task.state.update(load_optimizer(accelerator, self._optimizer, checkpoint))
 
     def run(self) -> TrainResult:
-        state, layout = self._state, self._layout
+        state, layout, config = self._state, self._layout, self._config
         self._log_start()
         # Only a stream has a state, and it refuses another number of ranks.
         loader_state = state.loader_states[layout.rank] if len(state.loader_states) == layout.world_size else None
         steps = self._task.train_loader.steps(state.step, loader_state)
         with handling_signals(self._note_signal), closing(steps), self._watchdog:
+            if self._evaluates and not state.step and (config.metrics or config.rewards or config.best_metric):
+                self._best.value_in(self._evaluate())
             started = time.perf_counter()
             for batches in steps:
                 with self._fast_products():
                     self._step(batches, started)
-                if interrupted := self._after_step():
+                if self._after_step():
+                    break
+                if interrupted := self._stop_on_signal():
                     return TrainResult(self._output_dir, state.step, self._log.latest, interrupted)
                 started = time.perf_counter()
                 self._watchdog.restart()
             if not self._has_trained:
                 raise DataError("no row could be loaded, so nothing was trained", "Run hf-plm check on the data.")
             metrics = self._log.latest | {"peak_memory": peak_memory(self._accelerator.device)}
-            if folder := self._output_dir:
-                self._optimizer.state.clear()  # to make room for merging
-                require_sound_weights(self._accelerator, self._task.model, state.step)
-                with self._watchdog.paused():
-                    export_run(self._accelerator, self._config, self._task, self._setup, state, metrics, folder)
+            if self._output_dir:
+                metrics = self._finish(self._output_dir, metrics)
         self._log_end(metrics)
         return TrainResult(self._output_dir, state.step, metrics)
 
@@ -131,6 +137,7 @@ class Loop(Generic[B]):
     def _step(self, batches: list[B], started: float) -> None:
         step, config = self._state.step, self._config
         seconds_waiting = time.perf_counter() - started
+        report = self._task.prepare_step(batches, step, self._runner) or Report({}, [])
         errors = [error for batch in batches for error in batch.errors]
         fatal_errors = [batch.fatal_error for batch in batches if batch.fatal_error]
         findings = [batch.findings for batch in batches if batch.findings]
@@ -179,59 +186,102 @@ class Loop(Generic[B]):
             "seconds": seconds,
             "seconds_waiting": seconds_waiting,
         }
-        self._log.step(step, metrics, details)
+        self._log.step(step, metrics | report.metrics, details, report.answers)
 
-    def _after_step(self) -> int:
-        """Evaluate and save when it is time. Returns the signal, if one reached any rank."""
-        step, config = self._state.step, self._config
-        is_last = step == self._total_steps
+    def _after_step(self) -> bool:
+        """Evaluate and save when it is time. Returns whether the run is over."""
+        state, config = self._state, self._config
 
         def is_due(interval: int) -> bool:
-            return interval > 0 and step % interval == 0
+            return interval > 0 and state.step % interval == 0
 
-        is_best = False
-        if self._task.eval_loader and (is_last or is_due(config.eval_every)):
-            with self._fast_products():
-                is_best = self._evaluate(self._task.eval_loader)
+        def should_end() -> bool:
+            return state.step == self._total_steps or bool(
+                all_reduce_sum(self._accelerator, self._log.stop_is_asked)[0]
+            )
+
+        is_best, is_last = False, should_end()
+        if self._evaluates and (is_last or is_due(config.eval_every)):
+            is_best = self._best.update(self._evaluate())
+            is_last = should_end() or state.evaluations_since_best >= (config.early_stopping or math.inf)
         # If the last step is the best, the output holds its weights.
-        if is_due(config.save_every) or (is_best and config.save_every and not is_last):
+        if is_due(config.save_every) or (is_best and self._keeps_checkpoints and not is_last):
             self._save()
+        if is_last and state.step < self._total_steps:
+            reason = f"{self._best.metric} has not improved in {plural(state.evaluations_since_best, 'evaluation')}"
+            reason = "a callback asks for it" if self._log.stop_is_asked else reason
+            self._log.say(f"Stopping after {plural(state.step, 'step')}: {reason}.")
+        return is_last
+
+    @property
+    def _keeps_checkpoints(self) -> bool:
+        return bool(self._config.save_every) or self._config.deliver == "best"
+
+    def _stop_on_signal(self) -> int:
+        """If a signal has reached any rank, save, and return it."""
         sigints, sigterms = all_reduce_sum(
             self._accelerator, self._signal == signal.SIGINT, self._signal == signal.SIGTERM
         )
-        if is_last or not (sigints or sigterms):
+        if not (sigints or sigterms):
             return 0
         if folder := self._save():
-            self._log.say(f"Stopped after {plural(step, 'step')}, and saved {folder}. Add --resume to go on.")
+            self._log.say(
+                f"Stopped after {plural(self._state.step, 'step')}, and saved {folder}. Add --resume to go on."
+            )
         return signal.SIGTERM if sigterms else signal.SIGINT
 
-    def _evaluate(self, loader: StepLoader[B]) -> bool:
-        """Returns whether the loss is the lowest yet."""
-        accelerator, state = self._accelerator, self._state
-        metrics = evaluate_loss(accelerator, self._model_with_loss, loader, self._on_bad_rows, self._watchdog)
-        answers = []
-        if accelerator.is_main_process and not self._layout.is_sharded:  # Under FSDP, one rank alone cannot generate.
-            with accelerator.autocast():
-                answers = self._task.sample_answers()
-        self._log.evaluation(state.step - 1, metrics, answers)
-        if state.best_loss is not None and state.best_loss <= metrics["loss"]:
-            return False
-        state.best_step, state.best_loss = state.step, metrics["loss"]
-        return True
+    def _evaluate(self) -> dict[str, float]:
+        task, metrics = self._task, {}
 
-    def _save(self) -> Path | None:
+        def prepare(batches: list[B]) -> None:
+            self._watchdog.restart()
+            task.prepare_step(batches, None, self._runner)
+
+        with self._fast_products():
+            if loader := task.eval_loader:
+                metrics = evaluate_loss(self._accelerator, self._model_with_loss, loader, self._on_bad_rows, prepare)
+            report = task.evaluate_answers(self._runner) if task.evaluate_answers else Report({}, [])
+        if report.errors:
+            self._on_bad_rows(list(report.errors))
+        self._log.evaluation(self._state.step - 1, metrics | report.metrics, report.answers)
+        return metrics | report.metrics
+
+    def _save(self, prunes: bool = True) -> Path | None:
         if self._output_dir is None:
             return None
-        folder = self._output_dir / f"checkpoint-{self._state.step}"
+        folder = checkpoint_folder(self._output_dir, self._state.step)
         if self._saved_step != self._state.step:
             require_sound_weights(self._accelerator, self._task.model, self._state.step)
             with self._watchdog.paused():
                 save_checkpoint(self._accelerator, self._task, self._setup, self._optimizer, self._state, folder)
                 with sync_errors():
-                    if self._accelerator.is_main_process:
+                    if prunes and self._accelerator.is_main_process:
                         prune_checkpoints(self._output_dir, self._config.keep_checkpoints, self._state.best_step)
             self._saved_step = self._state.step
         return folder
+
+    def _finish(self, folder: Path, metrics: JsonDict) -> JsonDict:
+        """Write the model that is delivered, and return its metrics."""
+        accelerator, state, model = self._accelerator, self._state, self._task.model
+        self._setup.reshard()
+        require_sound_weights(accelerator, model, state.step)
+        last_step = self._save(prunes=False) if self._keeps_checkpoints and self._saved_step != state.step else None
+        state.loader_states = gather_object([self._task.train_loader.state()])
+        self._optimizer.state.clear()  # to make room for merging
+        with self._watchdog.paused():
+            with sync_errors():
+                verdicts = [self._best.verdict(folder, self._config.deliver)] if accelerator.is_main_process else []
+            (best,) = gather_object(verdicts)
+            for text in best.messages:
+                self._log.say(text)
+            if best.checkpoint:
+                with sync_errors():
+                    load_weights(model, best.checkpoint)
+                metrics = metrics | (best.metrics or {})
+            export_run(accelerator, self._config, self._task, self._setup, state, metrics, folder)
+        if last_step and accelerator.is_main_process:
+            last_step.rename(folder / LAST_STEP_FOLDER)
+        return metrics
 
     def _log_start(self) -> None:
         accelerator, config, task = self._accelerator, self._config, self._task
@@ -246,7 +296,7 @@ class Loop(Generic[B]):
         if config.is_dry_run:
             return
         rows = "a stream" if task.train_loader.num_rows is None else plural(task.train_loader.num_rows, "row")
-        held_out = f", and {task.eval_loader.num_rows:,} more held out" if task.eval_loader else ""
+        held_out = f", and {task.num_held_out:,} more held out" if task.num_held_out else ""
         self._log.say(f"The data is {rows}{held_out}.")
         if config.training_steps is None and self._total_steps < _FEW_STEPS:
             self._log.warn(f"That makes only {steps}. For more, raise epochs, or set a small micro_batch_size.")

@@ -41,7 +41,22 @@ def next_token_loss_and_predictions(model: nn.Module, batch: PackedBatch) -> tup
     return LossOutput(loss, batch.num_targets, {"accuracy": (predictions == batch.target_ids).sum()}), predictions
 
 
-def token_logprobs(states: torch.Tensor, head: nn.Linear, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def target_logprobs(
+    model: nn.Module, batch: PackedBatch, temperature: float = 1, keep_features: bool = False
+) -> torch.Tensor:
+    """The log-probability of each of the batch's targets."""
+    states = hidden_states(model, batch, keep_features=keep_features).index_select(0, batch.target_positions)
+    return token_logprobs(states, unwrap_plm(model).lm_head, batch.target_ids, temperature)[0]
+
+
+def sum_by_row(values: torch.Tensor, batch: PackedBatch, num_rows: int) -> torch.Tensor:
+    """From a value for each target, a sum for each example."""
+    return values.new_zeros(num_rows).index_add(0, batch.target_rows, values)
+
+
+def token_logprobs(
+    states: torch.Tensor, head: nn.Linear, ids: torch.Tensor, temperature: float = 1
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each id's log-probability under `head(states)`, and the likeliest id in its place.
 
     Only one chunk of logits exists at a time; the backward pass computes each again.
@@ -49,6 +64,7 @@ def token_logprobs(states: torch.Tensor, head: nn.Linear, ids: torch.Tensor) -> 
 
     def score_chunk(states: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         logits = head(states).float()
+        logits = logits if temperature == 1 else logits / temperature
         return -nn.functional.cross_entropy(logits, ids, reduction="none"), logits.argmax(-1)
 
     rows = _rows_per_chunk(states, head)

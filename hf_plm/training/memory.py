@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from hf_plm.config import CONVERSATION, TrainConfig
+from hf_plm.config import TrainConfig
+from hf_plm.config.shared import CONVERSATION
 from hf_plm.errors import UsageError
 
 

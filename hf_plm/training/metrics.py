@@ -2,9 +2,12 @@
 
 import json
 import logging
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import TypeAlias
 
+import numpy as np
 from accelerate import Accelerator
 
 from hf_plm.data.rejects import read_rejects, reject_line, write_rejects
@@ -17,16 +20,27 @@ from hf_plm.training.task import SampleAnswer
 logger = logging.getLogger(__name__)
 
 _STEPS_AVERAGED = 20  # for the time that is left
+_STEPS_BETWEEN_SAMPLES = 10
+
+Callback: TypeAlias = Callable[[JsonDict], object]
+"""Gets each record of `metrics.jsonl`. If it returns True, the run ends."""
 
 
 class MetricsLogger:
-    """Only the first rank writes."""
+    """Only the first rank writes, and calls back."""
 
     def __init__(
-        self, accelerator: Accelerator, output_dir: Path | None, total_steps: int, log_every: int, start: int
+        self,
+        accelerator: Accelerator,
+        output_dir: Path | None,
+        total_steps: int,
+        log_every: int,
+        start: int,
+        callbacks: Sequence[Callback],
     ) -> None:
         self._accelerator, self._total_steps, self._log_every = accelerator, total_steps, log_every
         self._folder = output_dir if accelerator.is_main_process else None
+        self._callbacks, self.stop_is_asked = callbacks, False
         self._seconds_per_step = 0.0
         self._steps_timed = 0
         self._tokens = self._seconds = 0.0
@@ -35,7 +49,7 @@ class MetricsLogger:
         self.latest: JsonDict = {}
         if self._folder:
             # Steps after the checkpoint are about to be taken again.
-            kept = [record for record in read_metrics(self._folder) if record["step"] < start]
+            kept = [record for record in read_metrics(self._folder) if start and record["step"] < start]
             write_atomically(self._folder / METRICS_FILE, "".join(json.dumps(record) + "\n" for record in kept))
             self.latest = latest_values(kept)
             if (self._folder / REJECTS_FILE).exists():
@@ -50,7 +64,9 @@ class MetricsLogger:
         if self._accelerator.is_main_process:
             logger.warning("%s", text)
 
-    def step(self, step: int, metrics: dict[str, float], details: dict[str, float]) -> None:
+    def step(
+        self, step: int, metrics: dict[str, float], details: dict[str, float], answers: list[SampleAnswer]
+    ) -> None:
         """`metrics` are the loss and whatever else the task measures; `details` are the loop's own figures."""
         # The first step pays for start-up, so it drops out of the averages at the second.
         seconds = details["seconds"]
@@ -62,26 +78,36 @@ class MetricsLogger:
         self._tokens += details["tokens_per_second"] * seconds
         self._seconds += seconds
         left = round(self._seconds_per_step * (self._total_steps - step - 1))
-        self._record(step, {**metrics, **details, "seconds_left": left})
+        samples = {"samples": [answer._asdict() for answer in answers]} if answers else {}
+        self._record(step, {**metrics, **details, "seconds_left": left}, **samples)
         if step % self._log_every == 0 or step == self._total_steps - 1:
             self.say(
                 f"Step: {step}/{self._total_steps} | global_step: {step} | {_format(metrics)} | "
                 f"lr: {details['learning_rate']:.2e} | tokens/s: {details['tokens_per_second']:.0f} | "
                 f"left: {timedelta(seconds=left)}"
             )
+        if step % max(self._log_every, _STEPS_BETWEEN_SAMPLES) == 0:
+            self._show(step, answers, "samples")
 
     def evaluation(self, step: int, metrics: dict[str, float], answers: list[SampleAnswer]) -> None:
+        """`step` is -1 for the evaluation before step 0."""
         metrics = {f"eval_{name}": value for name, value in metrics.items()}
         self._record(step, metrics, answers=[answer._asdict() for answer in answers])
-        self.say(f"Evaluation after step {step} | {_format(metrics)}")
+        when = f"after step {step}" if step >= 0 else "before step 0"
+        self.say(f"Evaluation {when} | {_format(metrics)}" if metrics else f"Evaluation {when}")
+        self._show(step, answers, "answers")
+
+    def _show(self, step: int, answers: list[SampleAnswer], title: str) -> None:
         # Indented by four, TensorBoard shows the text as it is, not as Markdown.
         text = "\n".join(
-            f"    {one.origin}: {quoted(one.prediction)}, expected {quoted(one.expected)}" for one in answers
+            f"    {one.origin}: {quoted(one.question)} → {quoted(one.prediction)}"
+            + (f", expected {quoted(one.expected)}" if one.expected else "")
+            for one in answers
         )
         if text:
             self.say(text)
             if self._folder:
-                self._accelerator.log({"answers": text}, step=step)
+                self._accelerator.log({title: text}, step=max(step, 0))
 
     def _record(self, step: int, metrics: dict[str, float], **untracked: object) -> None:
         record = {"step": step, **metrics, **untracked}
@@ -89,7 +115,10 @@ class MetricsLogger:
         if self._folder:
             with (self._folder / METRICS_FILE).open("a", encoding="utf-8") as stream:
                 stream.write(json.dumps(record) + "\n")
-            self._accelerator.log(metrics, step=step)
+            self._accelerator.log(metrics, step=max(step, 0))
+        if self._accelerator.is_main_process:
+            answers = [callback(dict(record)) for callback in self._callbacks]
+            self.stop_is_asked |= any(isinstance(one, bool | np.bool_) and bool(one) for one in answers)
 
     @property
     def tokens_per_second(self) -> float:

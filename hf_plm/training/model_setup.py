@@ -4,7 +4,7 @@ Training, `evaluate` and `generate` all come here for these.
 """
 
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_plm.errors import UsageError
 from hf_plm.models.adapters import has_adapter, merged_weights, without_wrapper
+from hf_plm.models.forward import unwrap_plm
 from hf_plm.models.save import LazyTensor, LazyWeights
 
 _UNUSED_IN_TOWER = ("mask_token", "pooler.", "attn_pool.", "head.")  # PLM reads only the tower's last states.
@@ -64,6 +65,19 @@ def checkpoint_timm_towers(model: nn.Module, enable: bool = True) -> None:
             module.get_submodule("timm_model").set_grad_checkpointing(enable)  # type: ignore[operator]
 
 
+def compile_blocks(model: nn.Module, **options: Any) -> None:
+    """Compile the tower's blocks, and the language model's MLPs and norms, once for all lengths.
+
+    The attention between those stays as it is, because it follows each batch's packing.
+    """
+    plm = unwrap_plm(model)
+    parts = blocks_in(plm.model.vision_tower)
+    for block in blocks_in(plm.model.language_model):
+        parts += [module for name, module in block.named_children() if "att" not in name or "norm" in name]
+    for module in parts:
+        module.compile(dynamic=True, **options)
+
+
 def _widen_buffers(module: nn.Module) -> None:
     """A model that was loaded in 16 bits has rounded its buffers too, such as timm's table of rotary angles."""
     buffers = module.named_buffers(recurse=False)
@@ -86,6 +100,7 @@ class ModelSetup:
     ) -> None:
         self.model, self._device, self._dtype, self._keep_originals = model, device, dtype, keep_originals
         self.is_sharded = False
+        self._sharded_root: nn.Module | None = None
         self._inner = without_wrapper(model)
         self._names = {module: name for name, module in self._inner.named_modules()}
         self._originals: dict[str, torch.Tensor] = {}
@@ -104,9 +119,9 @@ class ModelSetup:
     def shard(self, root: nn.Module, world_size: int) -> None:
         """In place of `place`: FSDP2, a block at a time. `root` holds the model, and takes the loss in its forward."""
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        self.is_sharded = True
+        self.is_sharded, self._sharded_root = True, root
         mesh = init_device_mesh(self._device.type, (world_size,))
         policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in reversed(blocks_in(self._inner)):  # Where blocks are nested, the inner ones come first.
@@ -114,6 +129,12 @@ class ModelSetup:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         self._cast(self._inner)
         fully_shard(root, mesh=mesh, mp_policy=policy)
+        register_fsdp_forward_method(root, "call")
+
+    def reshard(self) -> None:
+        """After a forward pass with no backward one, the model's parameters are gathered copies and not its own."""
+        if self._sharded_root is not None:
+            self._sharded_root.reshard()  # type: ignore[operator]
 
     def _cast(self, top: nn.Module) -> None:
         for module in top.modules():

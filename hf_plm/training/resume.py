@@ -4,14 +4,26 @@ import json
 import logging
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from hf_plm.errors import UsageError
-from hf_plm.run_folder import OPTIMIZER_FILE, STATE_FILE, WEIGHT_FILES, list_checkpoints
-from hf_plm.storage import file_checksum
-from hf_plm.training.state import TrainingState, is_intact
+from hf_plm.models import sharded
+from hf_plm.run_folder import (
+    ADAPTER_FOLDER,
+    LAST_STEP_FOLDER,
+    MODEL_FILES,
+    OPTIMIZER_FILE,
+    STATE_FILE,
+    WEIGHT_FILES,
+    checkpoint_folder,
+    list_checkpoints,
+)
+from hf_plm.storage import JsonDict, atomic_folder, file_checksum
+from hf_plm.training.state import FORMAT_VERSION, TrainingState, is_intact
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +39,7 @@ def resume_point(output_dir: Path) -> Path | None:
         logger.warning("In %s, %s, so the run is taken as not finished.", output_dir, damage)
     damaged: dict[Path, str] = {}
     for folder in reversed(list_checkpoints(output_dir, with_record=False).values()):
-        if damage := _damage_in_record(folder) or _damage_in_files(folder):
+        if damage := damage_in(folder):
             damaged[folder] = damage
             continue
         for later, damage in damaged.items():
@@ -48,6 +60,39 @@ def resume_point(output_dir: Path) -> Path | None:
             f"Every checkpoint in {output_dir} is damaged: {problems}. Restore one, or start again with --overwrite."
         )
     return None
+
+
+def last_step_of(output_dir: Path, state: TrainingState) -> Path:
+    """The checkpoint from which a finished run is extended. If it has none, one is made of its final weights."""
+    folder = output_dir / LAST_STEP_FOLDER
+    for found in (folder, checkpoint_folder(output_dir, state.step)):
+        if found.exists():
+            if not (damage := damage_in(found)):
+                return found
+            raise UsageError(f"{found} is damaged: {damage}. Restore it, or delete it to go on from the final weights.")
+    logger.warning(
+        "%s has no checkpoint of its last step, so it goes on from its model, with a new optimizer.", output_dir
+    )
+    source = output_dir / ADAPTER_FOLDER if (output_dir / ADAPTER_FOLDER).exists() else output_dir
+    with atomic_folder(folder) as partial:
+        for path in (path for pattern in (*MODEL_FILES, "*adapter*.*") for path in source.glob(pattern)):
+            shutil.copy(path, partial)
+        torch.save({"optimizer": {}, "scaler": None}, partial / OPTIMIZER_FILE)
+        replace(state, checksums={path.name: file_checksum(path) for path in partial.iterdir()}).write(partial)
+    return folder
+
+
+def reopen(last_step: Path, settings: JsonDict) -> Path:
+    """Make it an ordinary checkpoint, of a run of the length in these settings."""
+    state = TrainingState.read(last_step)
+    state.take_length(settings)
+    state.evaluations_since_best = 0
+    state.write(last_step, sharded.FORMAT_VERSION if sharded.is_sharded_checkpoint(last_step) else FORMAT_VERSION)
+    return last_step.rename(checkpoint_folder(last_step.parent, state.step))
+
+
+def damage_in(checkpoint: Path) -> str | None:
+    return _damage_in_record(checkpoint) or _damage_in_files(checkpoint)
 
 
 def _damage_in_record(folder: Path) -> str | None:

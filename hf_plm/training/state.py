@@ -21,11 +21,15 @@ _STORED_NAMES = {  # of the fields of `TrainingState`, in `training_state.json`
     "step": "step",
     "best_step": "best_step",
     "best_loss": "best_loss",
+    "best_score": "best_score",
+    "evaluations_since_best": "evaluations_since_best",
     "loader_states": "positions",
     "began_in_release": "began_in_release",
     "checksums": "checksums",
 }
-_IN_RELEASE_1: JsonDict = {"began_in_release": 1, "checksums": {}}  # which did not store these
+# What release 1 did not store.
+_IN_RELEASE_1: JsonDict = {"began_in_release": 1, "checksums": {}, "best_score": None, "evaluations_since_best": 0}
+_LENGTH = ("epochs", "training_steps")
 _OWN_CHECKSUM = "own_checksum"
 MISREAD = (
     "If the data has not changed, release 1 misread its rows, and the run cannot go on with those. Its weights still "
@@ -44,6 +48,7 @@ class StateKey(StrEnum):
     FIRST_PICTURES = "the first pictures"
     PROCESSOR_PREFIX = "the processor's "
     HIDDEN_COLUMNS = "what ignore_columns hides"
+    TRANSFORM = "having a transform"
     WORLD_SIZE = "the number of ranks"
     NUM_WORKERS = "num_workers"
     MICROBATCHES_PER_STEP = "ranks × gradient_accumulation"
@@ -58,6 +63,8 @@ class TrainingState:
     step: int = 0  # steps done
     best_step: int | None = None
     best_loss: float | None = None
+    best_score: float | None = None  # in its place, if another figure decides what is best
+    evaluations_since_best: int = 0
     loader_states: list[LoaderState] = field(default_factory=list)  # one for each rank
     began_in_release: int = 2  # It decides how rows are held out.
     checksums: dict[str, str] = field(default_factory=dict)  # of a checkpoint's other files, by name
@@ -71,13 +78,19 @@ class TrainingState:
         values = _IN_RELEASE_1 | read_record(folder / STATE_FILE, sharded.FORMAT_VERSION)
         return TrainingState(**{name: values[stored] for name, stored in _STORED_NAMES.items()})
 
+    def has_other_length(self, settings: JsonDict) -> bool:
+        return any(self.settings[name] != settings[name] for name in _LENGTH)
+
+    def take_length(self, settings: JsonDict) -> None:
+        self.settings |= {name: settings[name] for name in _LENGTH}
+
     def require_same_settings(self, settings: JsonDict, folder: Path) -> None:
         # A setting that is newer than the checkpoint was at its default.
         _require_same(TrainConfig().fixed_settings() | self.settings, settings, folder)
 
     def require_same_fingerprints(self, fingerprints: JsonDict, folder: Path) -> None:
-        rows = (StateKey.DATA, StateKey.EVAL_DATA)
-        _require_same({key: one for key, one in self.fingerprints.items() if key not in rows}, fingerprints, folder)
+        rows, before = (StateKey.DATA, StateKey.EVAL_DATA), {StateKey.TRANSFORM: False, **self.fingerprints}
+        _require_same({key: one for key, one in before.items() if key not in rows}, fingerprints, folder)
         of_rows = {key: one for key, one in self.fingerprints.items() if key in rows}
         _require_same(of_rows, fingerprints, folder, MISREAD if self.began_in_release == 1 else "")
 

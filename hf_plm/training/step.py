@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 from hf_plm.batching.batch import Batch
 from hf_plm.batching.loader import B, ParallelLayout, StepLoader
 from hf_plm.errors import DataError, UsageError
+from hf_plm.processes import is_main_process
 from hf_plm.training.distributed import all_reduce_sum
-from hf_plm.training.failures import Watchdog
 from hf_plm.training.loss import LossOutput
 
 T = TypeVar("T")
@@ -111,21 +111,21 @@ def evaluate_loss(
     model_with_loss: nn.Module,
     loader: StepLoader[B],
     on_bad_rows: OnBadRows,
-    watchdog: Watchdog | None = None,
+    prepare: Callable[[list[B]], object],
 ) -> dict[str, float]:
-    """The mean loss and metrics per target, with each row counted once."""
+    """The mean loss and metrics per target, with each row counted once. Each batch first goes to `prepare`."""
     totals, num_targets = _Totals(), 0
     errors: list[DataError] = []
     was_training = model_with_loss.training
     model_with_loss.eval()
     with torch.no_grad(), closing(loader.steps()) as steps:
-        for (batch,) in with_progress(accelerator, steps, "Evaluating", loader.total_steps):
+        for batches in with_progress(steps, "Evaluating", loader.total_steps):
+            prepare(batches)
+            (batch,) = batches
             with accelerator.autocast():
                 totals.add(model_with_loss(batch.to(accelerator.device)))
             num_targets += batch.num_targets
             errors += batch.errors
-            if watchdog:
-                watchdog.restart()
     model_with_loss.train(was_training)
     count, num_errors = all_reduce_sum(accelerator, num_targets, len(errors))
     if num_errors:
@@ -154,6 +154,6 @@ def require_sound_weights(accelerator: Accelerator, model: nn.Module, steps: int
         )
 
 
-def with_progress(accelerator: Accelerator, items: Iterable[T], title: str, total: int) -> Iterable[T]:
+def with_progress(items: Iterable[T], title: str, total: int) -> Iterable[T]:
     """The items, with a bar on the first rank's terminal."""
-    return tqdm(items, title, total, leave=False, delay=1, disable=None if accelerator.is_main_process else True)
+    return tqdm(items, title, total, leave=False, delay=1, disable=None if is_main_process() else True)

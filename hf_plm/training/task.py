@@ -1,17 +1,20 @@
 """What a task hands the loop, and what the loop hands back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_plm.batching.loader import B, StepLoader
+from hf_plm.errors import DataError
 from hf_plm.storage import JsonDict
 from hf_plm.training.loss import LossOutput
 from hf_plm.training.model_setup import Checkpointing
+
+T = TypeVar("T")
 
 
 class Processor(Protocol):
@@ -24,6 +27,25 @@ class SampleAnswer(NamedTuple):
     origin: str
     prediction: str
     expected: str
+    question: str = ""
+
+
+class Report(NamedTuple):
+    """What a task has measured over all ranks, beside its loss."""
+
+    metrics: dict[str, float]
+    answers: list[SampleAnswer]
+    errors: Sequence[DataError] = ()  # of rows that could not be loaded
+
+
+class Runner(Protocol):
+    """What the loop lends a task that runs its model outside the loss."""
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Call it without gradients or dropout, under autocast, with whole weights. All ranks must do so together."""
+
+    def note_progress(self) -> None:
+        """Long work must call this now and then, or it is taken for stuck."""
 
 
 @dataclass(kw_only=True)
@@ -35,6 +57,7 @@ class Task(Generic[B]):
     loss: Callable[[nn.Module, B], LossOutput]
     train_loader: StepLoader[B]
     eval_loader: StepLoader[B] | None = None
+    num_held_out: int = 0  # if there is no `eval_loader` to say
     pipeline_tag: str  # for the model card
 
     # A resumed run must have the same of these.
@@ -44,7 +67,22 @@ class Task(Generic[B]):
     base_fingerprint: str = ""  # of the weights under an adapter
     checkpointing: Checkpointing | None = None  # what the task chose, if `activation_checkpointing` is not set
     learning_rate_for: Callable[[str], float | None] = lambda parameter_name: None  # None is the common rate
-    sample_answers: Callable[[], list[SampleAnswer]] = list
+
+    # Called once the model is on its device, while it still has the weights of step 0.
+    on_start: Callable[[], None] = lambda: None
+    # Completes a step's microbatches in place. It gets the step's number, or None for held-out ones.
+    prepare_step: Callable[[list[B], int | None, Runner], Report | None] = lambda batches, step, runner: None
+    evaluate_answers: Callable[[Runner], Report] | None = None
+    best_metric: str = "loss"  # unless the config names one
+    state: JsonDict = field(default_factory=dict)  # Checkpoints store it, and resuming updates it in place.
+
+    # For the model card.
+    metric_labels: dict[str, str] = field(default_factory=dict)
+    usage: Callable[[str], str] | None = None  # Markdown, given the model's name as a Python string
+
+    def __post_init__(self) -> None:
+        if self.eval_loader:
+            self.num_held_out = self.eval_loader.num_rows or 0
 
 
 @dataclass
@@ -54,7 +92,7 @@ class TrainResult:
     Args:
         output_dir (`Path` or `None`): Where the run is; `None` for a dry run.
         steps (`int`): The steps done.
-        metrics (`dict`): Those of the last step and the last evaluation.
+        metrics (`dict`): Those of the last step, and of the evaluation of the delivered model.
         interrupted (`int`): The number of the signal that stopped the run after it saved a checkpoint, or 0.
     """
 
@@ -71,6 +109,10 @@ class ModelWithLoss(nn.Module, Generic[B]):
         super().__init__()
         self.model = model
         self._loss = loss
+
+    def call(self, function: Callable[[], T]) -> T:
+        """FSDP takes this for a forward pass, and so gathers the weights that are in no block."""
+        return function()
 
     def forward(self, batch: B) -> LossOutput:
         output = self._loss(self.model, batch)

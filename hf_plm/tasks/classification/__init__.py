@@ -71,7 +71,9 @@ def build(
             parameter.requires_grad_(False)
     batch_size = config.micro_batch_size or _DEFAULT_BATCH
     name = training.name if training else "random data"
-    collate = PictureCollator(name, size, (size // patch) ** 2, config.flip, config.min_crop_share, config.mixup)
+    collate = PictureCollator(
+        name, size, (size // patch) ** 2, config.flip, config.min_crop_share, config.mixup, context.transform
+    )
 
     def make_sampler(rows: Dataset, num_slots: int, seed: int) -> TokenBudgetSampler:
         return TokenBudgetSampler(np.ones(len(rows)), None, num_replicas=num_slots, seed=seed, max_rows=batch_size)
@@ -83,7 +85,9 @@ def build(
         (rows,), eval_rows = context.hold_out([_part(training)], [_part(held_out)] if held_out else [])
         if context.is_main_process:
             logger.info("%s: %d classes", name, len(training.classes))
-        unaugmented = replace(collate, name=(held_out or training).name, flip=False, min_crop_share=1, mixup=0)
+        unaugmented = replace(
+            collate, name=(held_out or training).name, flip=False, min_crop_share=1, mixup=0, transform=None
+        )
         train_loader = context.train_loader(rows, collate, make_sampler)
         eval_loader = context.eval_loader(eval_rows, unaugmented, make_sampler)
         fingerprints = _fingerprints(training.classes, rows, eval_rows)

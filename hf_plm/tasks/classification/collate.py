@@ -13,6 +13,7 @@ from hf_plm.batching.batch import Batch
 from hf_plm.data.text import format_origin
 from hf_plm.errors import DataError
 from hf_plm.media.images import cut_tiles, read_image
+from hf_plm.media.transforms import Transform, apply_transform
 from hf_plm.processor.example import Row
 from hf_plm.rows.media_values import as_media
 
@@ -32,6 +33,7 @@ class PictureCollator:
     flip: bool
     min_crop_share: float
     mixup: float
+    transform: Transform | None = None
 
     def __call__(self, rows: Sequence[Row], seed: int) -> PictureBatch:
         random = np.random.default_rng(seed)
@@ -60,6 +62,8 @@ class PictureCollator:
         )
 
     def _augmented(self, picture: Image.Image, random: np.random.Generator) -> Image.Image:
+        if self.transform:
+            picture = apply_transform(self.transform, picture, int(random.integers(2**32)))
         if self.min_crop_share < 1:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(int(random.integers(2**62)))

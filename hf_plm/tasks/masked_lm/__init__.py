@@ -84,6 +84,7 @@ def build(context: TaskContext, model: PreTrainedModel | None, tokenizer: PreTra
         train_loader=train_loader,
         eval_loader=context.eval_loader(eval_rows, collate, make_sampler),
         pipeline_tag="fill-mask",
+        metric_labels={"accuracy": "accuracy on masked tokens"},
         model_fingerprint=weights_fingerprint(model),
         data_fingerprints=fingerprints,
     )

@@ -9,8 +9,9 @@ import torch
 from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
-from hf_plm.config import TrainConfig, parse_memory
+from hf_plm.config import TrainConfig
 from hf_plm.config.base import required
+from hf_plm.config.shared import PREFERENCE_OBJECTIVES, parse_memory
 from hf_plm.errors import UsageError, format_size, plural
 from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.models.compose import composed_config
@@ -32,6 +33,25 @@ _LLAMA3_TOKENS = 128256
 _SUGGESTED_RANK = 16
 _TOKEN_STEP = 256
 _USED_SHARE = 0.9  # of the free memory. Recomputing a layer too many costs little, and one too few the whole run.
+
+
+def longest_row(config: TrainConfig, max_length: int) -> int:
+    """The most tokens that one row can take in a microbatch: with both sides of a pair, or with its sampled answers."""
+    if config.objective in PREFERENCE_OBJECTIVES:
+        return 2 * max_length
+    return max_length + _sampled_tokens(config)
+
+
+def _sampled_tokens(config: TrainConfig) -> int:
+    return config.num_generations * config.max_new_tokens if config.objective == "grpo" else 0
+
+
+def training_budget(config: TrainConfig, max_length: int) -> BatchBudget:
+    for_pairs = config.objective in PREFERENCE_OBJECTIVES
+    # Without rows to go by, a pair is taken to share most of its tokens.
+    longest = max_length if for_pairs and config.is_dry_run else longest_row(config, max_length)
+    budget = BatchBudget.from_config(config, longest)
+    return replace(budget, for_pairs=for_pairs, sampled_tokens=_sampled_tokens(config))
 
 
 def largest_microbatch(budget: BatchBudget, settings: JsonDict, sizes: ExampleSizes | None = None) -> Workload:
@@ -77,7 +97,7 @@ def estimate(
             model = PerceptionLMForConditionalGeneration(model_config)
     precision = "fp16" if config.auto_loss_scaling else config.precision.replace("auto", "bf16")
     hardware = Hardware("cuda", DTYPES[precision], config.replication_factor)
-    workload = largest_microbatch(BatchBudget.from_config(config, settings["max_length"]), settings)
+    workload = largest_microbatch(training_budget(config, settings["max_length"]), settings)
     shape = ModelShape.of(model)
     has_new_tokens = bool(config.vision_model) or shape.vocabulary_size > _LLAMA3_TOKENS  # or may have
     memory = MemoryModel(shape, config, workload, hardware, has_new_tokens and "language" in config.lora_parts)

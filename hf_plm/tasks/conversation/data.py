@@ -1,41 +1,39 @@
 """A run's conversations as batches: stored, mixed by weight, streamed, or random for a dry run."""
 
-import json
 import logging
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from datasets import Dataset, concatenate_datasets
 
 from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.collate import PLMCollator
-from hf_plm.batching.loader import StepLoader
+from hf_plm.batching.loader import B, Collate, StepLoader
 from hf_plm.batching.planning import Step, mixed_rows
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.batching.stream import StreamLoader
 from hf_plm.config.base import required
-from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.columns import columns_fingerprint
-from hf_plm.data.identities import Identity, identify
+from hf_plm.data.identities import identify
 from hf_plm.data.infinite import InfiniteSources
+from hf_plm.data.pairs import count_pairs
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.release_1 import require_read_alike
 from hf_plm.data.sources import DataSource, ReadOptions, matching_paths, parse_sources
-from hf_plm.errors import UsageError
+from hf_plm.errors import UsageError, plural
+from hf_plm.media.transforms import Transform
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import CONTENT_FIELDS, Example, Row
-from hf_plm.processor.visuals import Visual
+from hf_plm.processor.example import Example, Row
 from hf_plm.rows.column_mapping import COLUMNS
-from hf_plm.rows.media_values import kind_of
 from hf_plm.storage import JsonDict
-from hf_plm.tasks.base import TaskContext, noise_picture
+from hf_plm.tasks.base import TaskContext
+from hf_plm.tasks.conversation.dry_run import worst_case_examples
+from hf_plm.tasks.conversation.identity import FINGERPRINTED, IDENTITIES, row_kind, stand_in_row
+from hf_plm.tasks.conversation.memory import longest_row, training_budget
 from hf_plm.tasks.ledger import Part
-from hf_plm.tasks.sft.memory import MIN_TEXT_TOKENS
 from hf_plm.training.state import StateKey
 
 logger = logging.getLogger(__name__)
@@ -55,22 +53,28 @@ class ConversationCollator:
     processor: PLMProcessor
     budget: BatchBudget
     always_tiles: bool = False
+    transform: Transform | None = None
 
-    def __call__(self, rows: Sequence[Row | Example], seed: int) -> PackedBatch:
-        return PLMCollator(self.processor, self.budget.packing).pack(rows, self.budget.share_prefix, self.always_tiles)
+    def __call__(self, rows: Sequence[Row | Example], seed: int, scopes: list[int] | None = None) -> PackedBatch:
+        collator = PLMCollator(self.processor, self.budget.packing, transform=self.transform)
+        return collator.pack(rows, self.budget.share_prefix, self.always_tiles, scopes=scopes, seed=seed)
 
 
 class ConversationData:
     """The rows are read and checked at once. The loader is made later, because collating depends on the model."""
 
-    def __init__(self, context: TaskContext, processor: PLMProcessor) -> None:
+    def __init__(self, context: TaskContext, processor: PLMProcessor, used_columns: Sequence[str] = ()) -> None:
+        """Scores and rewards read `used_columns`."""
         config = context.config
         self._context, self._processor = context, processor
-        self.budget = BatchBudget.from_config(config, processor.max_length)
+        self._options = ReadOptions.from_config(config).using(used_columns)
+        self.budget = training_budget(config, processor.max_length)
         self.eval_rows: Dataset | None = None
         self.fingerprints: JsonDict = {}
         self.sizes: ExampleSizes | None = None  # of stored training rows
         self._stream: InfiniteSources | None = None
+        self._kind = row_kind(self._options)
+        self._content_fields = FINGERPRINTED[self._kind]
         if config.is_dry_run:
             return
 
@@ -87,16 +91,24 @@ class ConversationData:
         else:
             datasets, self.eval_rows = context.hold_out(self._prepare(sources, config.split), held_out)
             self._store(datasets, [source.weight or 0 for source in sources])
-        self.fingerprints[StateKey.EVAL_DATA] = columns_fingerprint(self.eval_rows, *CONTENT_FIELDS)
+        self.fingerprints[StateKey.EVAL_DATA] = columns_fingerprint(self.eval_rows, *self._content_fields)
 
     def _prepare(self, sources: list[DataSource], split: str | None, is_held_out: bool = False) -> list[Part]:
         context, parts = self._context, []
-        options = replace(ReadOptions.from_config(context.config), split=split)
-        quiet, stand_in = not context.is_main_process, partial(_stand_in, self._processor)
+        options = replace(self._options, split=split)
+        quiet, stand_in = not context.is_main_process, partial(stand_in_row, self._processor)
         for source in sources:
             prepared = load_examples([source], self._processor, options, context.rejects_file, quiet, is_held_out)
             unreadable = {error.origin for error in prepared.errors() if error.cause in _MEDIA_CAUSES}
-            parts.append(Part(prepared.examples, identify(prepared.examples, _identity), stand_in, unreadable))
+            parts.append(
+                Part(prepared.examples, identify(prepared.examples, IDENTITIES[self._kind]), stand_in, unreadable)
+            )
+            if self._kind == "answers" and not quiet and (pairs := count_pairs(prepared.examples)):
+                logger.warning(
+                    "%s are preference pairs, of which sft learns only the chosen answers. To use the rejected ones "
+                    "too, set objective to dpo.",
+                    plural(pairs, "row"),
+                )
         return parts
 
     def _store(self, datasets: list[Dataset], weights: list[float]) -> None:
@@ -105,19 +117,29 @@ class ConversationData:
         if all(weights) and not all(self._source_sizes):
             raise UsageError("eval_share holds out the whole of one weighted source. Lower it, or give eval_data.")
         self._rows = concatenate_datasets(datasets)
-        self.sizes = ExampleSizes.of(self._rows)
+        self.sizes = self.budget.sizes(self._rows)
+        if self._options.for_pairs and self.budget.max_tokens and not self._context.config.max_tokens:
+            # Two whole rows are the most that a pair can take, but few come near it.
+            longest = max(self._processor.max_length, self.sizes.lengths.max())
+            if self.eval_rows:
+                longest = max(longest, self.budget.sizes(self.eval_rows).lengths.max())
+            self.budget = replace(self.budget, max_tokens=int(longest))
         # Made for a mixture too, as it refuses a row that is over the budget.
         self._sampler = self.budget.sampler(self.sizes, self._context.layout.num_slots, self._context.config.seed)
-        self.fingerprints = {StateKey.DATA: columns_fingerprint(self._rows, *CONTENT_FIELDS), StateKey.MIXTURE: weights}
+        self.fingerprints = {
+            StateKey.DATA: columns_fingerprint(self._rows, *self._content_fields),
+            StateKey.MIXTURE: weights,
+        }
 
     def _open_stream(self, sources: list[DataSource]) -> None:
-        config, layout, max_length = self._context.config, self._context.layout, self._processor.max_length
+        config, layout = self._context.config, self._context.layout
+        max_length = longest_row(config, self._processor.max_length)
         if config.max_tokens and config.max_tokens < max_length:
             raise UsageError(
                 f"A stream's rows are not known beforehand, so max_tokens, {config.max_tokens}, must hold any. "
                 f"Raise it to {max_length}, or lower max_length."
             )
-        self._stream = InfiniteSources(sources, ReadOptions.from_config(config), config.seed)
+        self._stream = InfiniteSources(sources, self._options, config.seed)
         if self._context.began_in_release_1:
             require_read_alike(self._stream.first_records(), config.ignore_columns or ())
         self.fingerprints = {
@@ -127,7 +149,7 @@ class ConversationData:
             StateKey.NUM_WORKERS: layout.num_workers,
         }
 
-    def train_loader(self, collate: ConversationCollator) -> StepLoader[PackedBatch]:
+    def train_loader(self, collate: Collate[B]) -> StepLoader[B]:
         context, config = self._context, self._context.config
         if config.is_dry_run:
             rows = [example.to_row() for example in worst_case_examples(self.budget, self._processor)]
@@ -156,44 +178,3 @@ class ConversationData:
 def _files(sources: list[DataSource]) -> set[Path]:
     names = [source.path for source in sources if source.path]
     return {path.resolve() for name in names for path in matching_paths(name) or [Path(name)]}
-
-
-def _identity(row: Row) -> Identity:
-    example = Example.from_row(row)
-    cuts = [(visual.signature, visual.grid, visual.frames, visual.media.bbox_map) for visual in example.visuals]
-    content = array("i", example.input_ids).tobytes() + array("i", example.labels).tobytes() + json.dumps(cuts).encode()
-    sizes = (example.length, example.num_tiles, example.prefix_key, example.prefix_length)
-    return Identity(example.origin, content, [visual.media for visual in example.visuals], sizes)
-
-
-def _stand_in(processor: PLMProcessor, identity: JsonDict) -> Row:
-    """It keeps a lost row's place in its batch, and is skipped there, as no picture has the size 0 × 0."""
-    length, tiles, prefix_key, prefix_length = identity["sizes"]
-    files = [path for file in identity["files"] for path in Media("video", file).paths]
-    file = next((path for path in files if not Path(path).exists()), files[0])
-    visual = Visual(Media("image" if kind_of(file) == "image" else "video", file), (0, 0))
-    ids, labels = [processor.tokenizer.image_token_id], [IGNORE_INDEX]
-    example = Example(
-        ids, labels, [visual], length, identity["origin"], processor.fingerprint, prefix_key, prefix_length
-    )
-    return {**example.to_row(), "tiles": tiles}
-
-
-def worst_case_examples(budget: BatchBudget, processor: PLMProcessor) -> list[Example]:
-    """Random examples that fill a microbatch to its limits, with as many tiles as fit and loss on all their text."""
-    tokens = budget.max_tokens or (budget.max_rows or 1) * processor.max_length
-    longest = min(processor.max_length, tokens)
-    lengths = [longest] * (tokens // longest)
-    if budget.packing and tokens % longest > 1:
-        lengths.append(tokens % longest)
-    random = np.random.default_rng(0)
-    tiles_left = budget.max_batch_tiles or tokens
-    examples = []
-    for length in lengths[: budget.max_rows]:
-        tiles = min(max(length - MIN_TEXT_TOKENS, 0) // processor.tokens_per_tile, tiles_left)
-        tiles_left -= tiles
-        visuals = [Visual(Media("image", data=noise_picture(random)), (32, 32))] * tiles
-        text = random.integers(processor.tokenizer.vocab_size, size=length - tiles * processor.tokens_per_tile).tolist()
-        ids, labels = [processor.tokenizer.image_token_id] * tiles + text, [IGNORE_INDEX] * tiles + text
-        examples.append(Example(ids, labels, visuals, length, "random data", processor.fingerprint))
-    return examples

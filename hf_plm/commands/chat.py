@@ -1,0 +1,88 @@
+"""`hf-plm chat`: a conversation about a picture or video, with each answer streamed to the terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from hf_plm.commands.configs import ChatConfig
+from hf_plm.conversation import Message
+from hf_plm.errors import DataError, escape
+from hf_plm.generation.answers import inference
+from hf_plm.generation.chat import Chat
+from hf_plm.generation.decoding import Decoding
+from hf_plm.media.remote import require_local
+from hf_plm.models.precision import DTYPES, in_precision, resolve_precision
+from hf_plm.rows.options import ParseOptions
+from hf_plm.rows.parse import RowParser
+from hf_plm.tasks.loading import load_for_inference, load_processor
+from hf_plm.training.model_setup import require_bitsandbytes
+
+_RESET, _EXIT = "/reset", "/exit"
+
+
+def run(config: ChatConfig) -> int:
+    config.warn_of_idle_settings()
+    is_typed = sys.stdin.isatty()
+    with open_chat(config, "?") as say:
+        if is_typed:
+            with suppress(ImportError):
+                import readline  # noqa: F401  # Importing it lets `input` edit lines.
+            print(f"Ask a question. {_RESET} starts again, and {_EXIT} or Ctrl-D ends.", file=sys.stderr)
+        with suppress(EOFError):
+            while (line := input("> " if is_typed else "").strip()) != _EXIT:
+                try:
+                    if line:
+                        say(line)
+                except DataError as error:
+                    print(escape(f"Error: {error} {_RESET} starts again."), file=sys.stderr)
+                    if not is_typed:
+                        return 1
+    return 0
+
+
+@contextmanager
+def open_chat(config: ChatConfig, first_question: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that prints the answer to a question. `first_question` is tried before the weights load."""
+    if config.load_in_4bit:
+        require_bitsandbytes("load_in_4bit")
+    processor = load_processor(config, for_weights=True)
+    row = {name: getattr(config, name) for name in ("image", "video", "start_time", "end_time", "system")}
+    try:
+        conversation = (
+            RowParser(ParseOptions(for_prompts=True)).parse({"question": first_question, **row}, "", "").conversation
+        )
+        for media in conversation.media:
+            require_local(media)
+        processor.load_tiles(processor.encoder().encode_prompt(conversation).visuals)
+    except DataError as error:
+        if error.cause.startswith("unreadable"):  # Its remedy speaks of rows.
+            error.remedy = "Give pictures with --image, and a video with --video."
+        raise
+    device, dtype = (
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        DTYPES[resolve_precision(config.precision)],
+    )
+    model = load_for_inference(config, processor, device, dtype, config.load_in_4bit)
+    decoding = Decoding.from_options(model.generation_config, config.max_new_tokens, 1, config.sampling_options())
+    system = () if config.system is None else (Message("system", config.system),)
+    chat = Chat(model, processor, decoding, conversation._replace(messages=system), config.seed)
+    torch.manual_seed(config.seed)
+
+    def say(question: str) -> None:
+        printed = 0
+
+        def show(text: str) -> None:
+            nonlocal printed
+            print(escape(text[printed:]), end="", flush=True)
+            printed = max(len(text), printed)
+
+        if question == _RESET:
+            chat.reset()
+            return
+        chat.ask(question, show)
+        print(flush=True)
+
+    with inference(model), in_precision(device, dtype):
+        yield say

@@ -1,0 +1,159 @@
+"""`hf-plm generate --data`: answers to a file of rows or a folder of pictures, written as they come."""
+
+import json
+import logging
+import sys
+from dataclasses import replace
+from itertools import chain, islice, repeat
+from pathlib import Path
+
+import xxhash
+from accelerate.utils import gather_object
+from datasets import Dataset, concatenate_datasets
+
+from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.commands.configs import GenerateConfig
+from hf_plm.config.base import required
+from hf_plm.data.folders import bare_media
+from hf_plm.data.identities import identify
+from hf_plm.data.prepare import load_examples
+from hf_plm.data.rejects import write_rejects
+from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
+from hf_plm.errors import DataError, UsageError, escape, plural, short_origin
+from hf_plm.generation.answers import Answerer, inference
+from hf_plm.generation.decoding import Decoding
+from hf_plm.generation.predictions import as_lines, prediction_record, require_replaceable
+from hf_plm.models.precision import in_precision
+from hf_plm.models.weights import weights_fingerprint
+from hf_plm.processor import PLMProcessor
+from hf_plm.rows.media_values import kind_of
+from hf_plm.storage import JsonDict, atomic_file, read_json_lines
+from hf_plm.tasks.conversation.identity import prompt_identity
+from hf_plm.tasks.loading import load_for_inference, load_processor
+from hf_plm.training.distributed import (
+    compute_dtype,
+    main_process_first,
+    parallel_layout,
+    require_same_on_all_ranks,
+    start_accelerator,
+    sync_errors,
+)
+from hf_plm.training.failures import explain_lost_processes
+from hf_plm.training.launch import hand_to_launcher, launch, should_launch
+from hf_plm.training.model_setup import require_bitsandbytes
+from hf_plm.training.step import with_progress
+
+logger = logging.getLogger(__name__)
+
+_KEY = "key"  # of a record: a digest of its row, the model and the settings, by which it is known when resuming
+
+
+def predict(config: GenerateConfig) -> int:
+    require_replaceable(Path(config.predictions))
+    if config.load_in_4bit:
+        require_bitsandbytes("load_in_4bit")
+    if should_launch(config):
+        return launch("generate", config)
+    with explain_lost_processes():
+        _predict(config, Path(config.predictions))
+    hand_to_launcher(0)
+    return 0
+
+
+def _predict(config: GenerateConfig, path: Path) -> None:
+    accelerator = start_accelerator(config.precision)
+    dtype, is_main, rejects = (
+        compute_dtype(accelerator),
+        accelerator.is_main_process,
+        path.with_suffix(".rejects.jsonl"),
+    )
+    with main_process_first(accelerator):
+        processor = load_processor(config, for_weights=True)
+        examples = _read(config, processor, rejects, quiet=not is_main)
+        model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
+    keys = _keys(config, examples, weights_fingerprint(model))
+    require_same_on_all_ranks({"the rows and the model": xxhash.xxh3_64_hexdigest("".join(keys).encode())})
+    with sync_errors():
+        done = _keep_earlier(path, keys, config.overwrite) if is_main else []
+    done_keys = set(gather_object(done))
+    if done_keys and is_main:
+        print(escape(f"{path} already has {plural(len(done_keys), 'answer')}, which are kept."), file=sys.stderr)
+
+    decoding = Decoding.from_options(
+        model.generation_config, config.max_new_tokens, config.batch_size, config.sampling_options()
+    )
+    answerer = Answerer(
+        model, processor, decoding, max_tokens=config.max_tokens, layout=parallel_layout(accelerator, config)
+    )
+    plan = answerer.plan(ExampleSizes.of(examples), [row for row, key in enumerate(keys) if key not in done_keys])
+    rounds, skipped = len(plan[:: accelerator.num_processes]), list[DataError]()
+    with inference(model), in_precision(accelerator.device, dtype):
+        batches = answerer.answer(examples, answerer.own(plan), lambda row: (int(keys[row], 16),))
+        for batch in with_progress(islice(chain(batches, repeat(None)), rounds), "Answering", rounds):
+            records = (
+                [prediction_record(one, processor) | {_KEY: keys[one.index]} for one in batch.answers] if batch else []
+            )
+            records, errors = gather_object(records), gather_object(batch.errors if batch else [])
+            if is_main:
+                with path.open("ab") as stream:
+                    stream.write(as_lines(records))
+            if errors and config.on_error != "skip":
+                raise errors[0]
+            skipped += errors
+    if is_main:
+        if skipped:
+            write_rejects(rejects, "generation", skipped)
+            logger.warning("%d more rows proved unreadable, and are in %s", len(skipped), rejects)
+        count = len(_keep_earlier(path, keys, overwrite=False))
+        print(escape(f"{path} has {plural(count, 'answer')}."), file=sys.stderr)
+
+
+def _read(config: GenerateConfig, processor: PLMProcessor, rejects: Path, quiet: bool) -> Dataset:
+    options = replace(
+        ReadOptions.from_config(config), for_prompts=True, for_pairs=False, keep_columns=True, refuse_blind_rows=True
+    )
+    datasets = []
+    for source in parse_sources(required(config.data, "data"), config.datasets_yaml):
+        if files := bare_media(source.path or "", has_question=config.prompt is not None):
+            rows = [_row_about(file, required(config.prompt, "prompt"), config.system) for file in files]
+            source, own = DataSource(rows), replace(options, keep_columns=False)
+        elif config.system is not None:
+            raise UsageError(f"system is for a folder of pictures. Give the rows of {source.path} a system column.")
+        else:
+            own = replace(options, default_question=config.prompt)
+        datasets.append(load_examples([source], processor, own, rejects, quiet).examples)
+    return concatenate_datasets(datasets)
+
+
+def _row_about(file: Path, question: str, system: str | None) -> JsonDict:
+    """In the columns of `read_conversations`, in which a row has its own origin."""
+    messages = [
+        {"role": role, "content": text} for role, text in (("system", system), ("user", question)) if text is not None
+    ]
+    media = [{"kind": kind_of(file), "path": str(file.absolute())}]
+    return {"messages": messages, "media": media, "regions": None, "answers": [], "origin": str(file)}
+
+
+def _keys(config: GenerateConfig, examples: Dataset, model: str) -> list[str]:
+    settings = [model, config.max_new_tokens, config.temperature, config.seed if config.temperature else 0]
+    keys, seen = [], dict[str, int]()
+    for row in identify(examples, prompt_identity).select(["origin", "content", "digests"]).to_pylist():
+        text = json.dumps([*settings, short_origin(row["origin"]), row["content"], row["digests"]])
+        seen[text] = seen.get(text, 0) + 1  # A row may be given twice.
+        keys.append(xxhash.xxh3_64_hexdigest(f"{text}{seen[text]}".encode()))
+    return keys
+
+
+def _keep_earlier(path: Path, keys: list[str], overwrite: bool) -> list[str]:
+    """Rewrite the file in the order of the rows, without any line that was cut short. Returns the keys that it has."""
+    records = {} if overwrite else {record.get(_KEY): record for record in read_json_lines(path)}
+    if others := records.keys() - set(keys):
+        raise UsageError(
+            f"{path} has {plural(len(others), 'answer')} for other rows, another model or other settings, such as "
+            f"{records[others.pop()].get('origin')}. Choose another predictions file, or add --overwrite."
+        )
+    kept = [key for key in keys if key in records]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path) as partial:
+        partial.write_bytes(as_lines(records[key] for key in kept))
+    return kept

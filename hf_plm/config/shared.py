@@ -1,0 +1,234 @@
+"""The settings that several commands have, and the names that they choose among."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from hf_plm.config.base import Config, Data, Function, T, setting
+from hf_plm.conversation import FORMAT_NAMES, OVERFLOWS, TILINGS
+from hf_plm.errors import UsageError, quoted
+
+CONVERSATION, CLASSIFICATION, MASKED_LM = "conversation", "classification", "masked-lm"
+TASKS = {
+    CONVERSATION: "hf_plm.tasks.sft",
+    CLASSIFICATION: "hf_plm.tasks.classification",
+    MASKED_LM: "hf_plm.tasks.masked_lm",
+}
+"""For each value of `task`, the module whose `build` function returns its `Task`."""
+
+PREFERENCE_OBJECTIVES = ("dpo", "ipo", "simpo")
+OBJECTIVES = {
+    "sft": TASKS[CONVERSATION],
+    **dict.fromkeys(PREFERENCE_OBJECTIVES, "hf_plm.tasks.preference"),
+    "grpo": "hf_plm.tasks.grpo",
+}
+"""The same for each `objective` of the task `conversation`."""
+
+PARTS = ("vision", "projector", "language")
+RANDOM_DATA = "random"
+LARGEST_SEED = 2**64 - 1  # torch's
+OPTIMIZERS = ("adamw", "adamw_8bit")
+SAVE_DTYPES = ("fp32", "bf16")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+PRECISION_HELP = "The arithmetic; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU."
+FOUR_BIT_HELP = "Hold the language model's frozen layers in 4 bits, as QLoRA does; it needs bitsandbytes."
+_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+FOR_PLM, FOR_VISION = (CONVERSATION,), (CLASSIFICATION,)
+
+
+@dataclass(kw_only=True)
+class ModelConfig(Config):
+    """A model and how it sees pictures. A processor setting that is left out comes from the model."""
+
+    model: str | None = setting(
+        None, "A PLM's folder or Hub name; with vision_model, a language model's.", is_path=True
+    )
+    vision_model: str | None = setting(
+        None, "A vision tower to join to the language model.", tasks=FOR_PLM, is_path=True
+    )
+    tokenizer: str | None = setting(None, "A tokenizer to use in place of the model's.", tasks=FOR_PLM, is_path=True)
+    tile_size: int | None = setting(None, "The side of a tile, in pixels.", tasks=FOR_PLM, at_least=1)
+    pooling_ratio: int | None = setting(
+        None, "Patches pooled into one token, along each side.", tasks=FOR_PLM, at_least=1
+    )
+    max_tiles: int | None = setting(None, "The most tiles in an image's grid.", tasks=FOR_PLM, at_least=1)
+    max_frames: int | None = setting(None, "The most frames from a video.", tasks=FOR_PLM, at_least=1)
+    max_length: int | None = setting(None, "The most tokens in a sample.", tasks=(CONVERSATION, MASKED_LM), at_least=1)
+    tiling: str | None = setting(None, "How an image is cut.", tasks=FOR_PLM, choices=TILINGS)
+    overflow: str | None = setting(
+        None,
+        "What a row over max_length loses first: exchanges, or tiles and frames.",
+        tasks=FOR_PLM,
+        choices=OVERFLOWS,
+    )
+    conversation_format: str | None = setting(None, "How turns are laid out.", tasks=FOR_PLM, choices=FORMAT_NAMES)
+
+    def idle_settings(self) -> dict[str, str]:
+        return {"max_tiles": "with the tiling vanilla"} if self.tiling == "vanilla" else {}
+
+    def processor_settings(self) -> dict[str, Any]:
+        """Those that are set, as keyword arguments for `PLMProcessor`."""
+        names = [item.name for item in fields(ModelConfig) if item.name not in ("model", "vision_model", "tokenizer")]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+@dataclass(kw_only=True)
+class DataConfig(ModelConfig):
+    """Which rows are read, and how."""
+
+    data: Data | None = setting(None, "Files, folders, globs or Hub datasets.", may_change=True)
+    datasets_yaml: str | None = setting(
+        None, "Meta's datasets.yaml, which gives the names used in data.", tasks=FOR_PLM, is_path=True
+    )
+    media_root: str | None = setting(
+        None, "Where media paths start; by default, at the data file.", tasks=FOR_PLM, is_path=True
+    )
+    columns: dict[str, str] | None = setting(
+        None, "Our column names and yours, as in '{question: q, answer: a}'.", tasks=(CONVERSATION, CLASSIFICATION)
+    )
+    ignore_columns: list[str] | None = setting(
+        None, "Keys to pass over without a word.", tasks=(CONVERSATION, CLASSIFICATION), may_change=True
+    )
+    encoding: str | None = setting(
+        None,
+        "That of the text files, as in cp1251; by default, UTF-8, UTF-16 or Windows-1252, whichever fits.",
+        tasks=(CONVERSATION, MASKED_LM),
+        may_change=True,
+    )
+    split: str | None = setting(
+        None,
+        "The split to take from a dataset that has several; by default, train.",
+        tasks=(CONVERSATION, CLASSIFICATION),
+    )
+    objective: str = setting(
+        "sft",
+        "What rows are for: sft learns answers; dpo, ipo and simpo need preference pairs; grpo needs only prompts.",
+        tasks=FOR_PLM,
+        choices=OBJECTIVES,
+    )
+    allow_urls: bool = setting(False, "Fetch media from http and https addresses.", tasks=FOR_PLM, may_change=True)
+    num_proc: int | None = setting(
+        None, "Processes that prepare the data; by default, chosen from its size.", at_least=1, may_change=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.ignore_columns = as_list(self.ignore_columns)
+        require_encoding(self.encoding)
+
+
+@dataclass(kw_only=True)
+class OnErrorConfig(DataConfig):
+    """What becomes of bad rows."""
+
+    on_error: str = setting(
+        "raise",
+        "Stop at the first bad row, or skip bad rows into a rejects file.",
+        choices=("raise", "skip"),
+        may_change=True,
+    )
+
+
+@dataclass(kw_only=True)
+class RanksConfig(OnErrorConfig):
+    """The processes that do the work."""
+
+    num_workers: int | None = setting(
+        None, "Processes that load pixels, for each rank; by default, from the cores.", at_least=0, may_change=True
+    )
+    replication_factor: int = setting(
+        1, "Start this many ranks on this machine.", at_least=1, may_change=True, alias="num_processes"
+    )
+
+
+@dataclass(kw_only=True)
+class BatchConfig(RanksConfig):
+    """How rows become batches."""
+
+    max_tokens: int | None = setting(
+        None,
+        "The most tokens in a microbatch; by default max_length, unless micro_batch_size is set.",
+        tasks=(CONVERSATION, MASKED_LM),
+        at_least=1,
+    )
+    micro_batch_size: int | None = setting(None, "The most rows in a microbatch.", at_least=1)
+    max_batch_tiles: int | None = setting(None, "The most tiles and frames in a microbatch.", tasks=FOR_PLM, at_least=1)
+    packing: bool = setting(True, "Join a microbatch's rows without padding.", tasks=FOR_PLM)
+    share_prefix: bool = setting(False, "Compute a picture once for all the rows that ask about it.", tasks=FOR_PLM)
+    max_group_size: int | None = setting(None, "The most rows that share one prefix.", tasks=FOR_PLM, at_least=1)
+    precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
+    load_in_4bit: bool = setting(False, FOUR_BIT_HELP, tasks=FOR_PLM)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.share_prefix and not self.packing:
+            raise UsageError("share_prefix needs packing. Turn packing on, or share_prefix off.")
+
+    def idle_settings(self) -> dict[str, str]:
+        return super().idle_settings() | ({} if self.share_prefix else {"max_group_size": "without share_prefix"})
+
+
+@dataclass(kw_only=True)
+class ScoreConfig(BatchConfig):
+    """How held-out rows are answered and scored."""
+
+    metrics: list[Function] | None = setting(
+        None,
+        "Scores of generated answers: exact_match, anls, relaxed_accuracy, choice, iou, temporal_iou, or a function "
+        "as in scores.py:my_score. evaluate gives the first three by default.",
+        tasks=FOR_PLM,
+        may_change=True,
+    )
+    strip_full_stop: bool = setting(
+        False, "Score answers without a closing full stop, as Meta's published figures do.", tasks=FOR_PLM
+    )
+    max_new_tokens: int = setting(128, "The longest generated answer.", tasks=FOR_PLM, at_least=1)
+    eval_share: float = setting(
+        0.0, "Hold out this share of data, keeping each picture on one side.", at_least=0, alias="eval_fraction"
+    )
+    max_eval_rows: int | None = setting(None, "Evaluate on a fixed random sample of the held-out rows.", at_least=1)
+    seed: int = setting(
+        0,
+        "Decides the held-out share, the order of the data, new weights and dropout.",
+        at_least=0,
+        at_most=LARGEST_SEED,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.metrics = as_list(self.metrics)
+        if self.eval_share >= 1:
+            raise UsageError(f"eval_share is {self.eval_share}. It is a share, between 0 and 1.")
+
+
+def parse_memory(size: str, name: str = "max_memory") -> int:
+    """The bytes in a size such as `22GiB` or `24GB`."""
+    match = re.fullmatch(r"(\d+\.?\d*) *([kmg]i?b)", str(size).strip().lower())
+    if not match:
+        raise UsageError(f"{name} is {quoted(size)}. Give a number and a unit, as in 22GiB or 24GB.")
+    return int(float(match[1]) * _BYTES[match[2]])
+
+
+def require_encoding(encoding: str | None) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise UsageError(
+            f"encoding is {quoted(encoding)}. Give one that Python knows, such as cp1251 or gbk."
+        ) from None
+
+
+def as_list(values: T | Iterable[T] | None) -> list[T] | None:
+    """One value stands for a list of it."""
+    if values is None:
+        return None
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    return list(values) or None
+
+
+def conflict(settings: str) -> UsageError:
+    return UsageError(f"These settings exclude each other: {settings}. Leave one out.")

@@ -1,0 +1,148 @@
+"""The settings of a training run, in groups. `TrainConfig` joins them, and checks them against each other."""
+
+from dataclasses import dataclass
+
+from hf_plm.config.base import Config, Function, setting
+from hf_plm.config.shared import FOR_PLM, FOR_VISION, MASKED_LM, OPTIMIZERS, PARTS, SAVE_DTYPES
+
+
+@dataclass(kw_only=True)
+class OptimizationConfig(Config):
+    """What is trained, and for how long."""
+
+    epochs: float = setting(1.0, "Passes over the data.", at_least=1e-09, at_most=10**6)
+    training_steps: int | None = setting(
+        None, "Optimizer steps; overrides epochs, repeating the data as needed.", at_least=1, alias="max_steps"
+    )
+    gradient_accumulation: int = setting(1, "Microbatches in a step, on each rank.", at_least=1, may_change=True)
+    learning_rate: float = setting(4e-5, "AdamW's peak rate.", at_least=0)
+    vision_learning_rate: float | None = setting(None, "The tower's rate, if it differs.", tasks=FOR_PLM, at_least=0)
+    projector_learning_rate: float | None = setting(
+        None, "The projector's rate, if it differs.", tasks=FOR_PLM, at_least=0
+    )
+    warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", at_least=0)
+    final_rate_share: float = setting(0.01, "The share of the peak rate at which the cosine decay ends.", at_least=0)
+    weight_decay: float = setting(0.01, "AdamW's decay, for matrices alone.", at_least=0)
+    max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
+    freeze: list[str] | None = setting(None, "Parts that are not trained.", tasks=FOR_PLM, choices=PARTS)
+    optimizer: str = setting(
+        "adamw", "adamw_8bit keeps its state in a quarter of the memory; it needs bitsandbytes.", choices=OPTIMIZERS
+    )
+    lora_rank: int = setting(0, "Train LoRA adapters of this rank, and the projector.", tasks=FOR_PLM, at_least=0)
+    lora_targets: list[str] | None = setting(
+        None, "The parts that get adapters; by default, language.", tasks=FOR_PLM, choices=("language", "vision")
+    )
+    lora_dropout: float = setting(0.0, "The dropout on each adapter's input.", tasks=FOR_PLM, at_least=0)
+    lora_alpha: float | None = setting(None, "LoRA's alpha; by default, twice the rank.", tasks=FOR_PLM, at_least=1e-09)
+
+
+@dataclass(kw_only=True)
+class AlignmentConfig(Config):
+    """The objectives beyond sft."""
+
+    beta: float | None = setting(
+        None,
+        "How closely the model is held to its start; by default 0.1 for dpo and ipo, 2 for simpo and 0 for grpo.",
+        tasks=FOR_PLM,
+        at_least=0,
+    )
+    simpo_gamma: float = setting(0.5, "The margin that simpo asks for.", tasks=FOR_PLM, at_least=0)
+    sft_weight: float = setting(
+        0.0, "Add this much of the chosen answer's mean cross-entropy to a preference loss.", tasks=FOR_PLM, at_least=0
+    )
+    rewards: list[Function] | None = setting(
+        None, "For grpo: scores by name, as in metrics, or functions, as in rewards.py:is_short.", tasks=FOR_PLM
+    )
+    reward_weights: list[float] | None = setting(None, "A weight for each reward; by default, 1.", tasks=FOR_PLM)
+    num_generations: int = setting(8, "For grpo: the answers sampled for each prompt.", tasks=FOR_PLM, at_least=2)
+    temperature: float = setting(1.0, "For grpo: that of the sampling.", tasks=FOR_PLM, at_least=0.001)
+
+
+@dataclass(kw_only=True)
+class HardwareConfig(Config):
+    """Memory and speed."""
+
+    auto_loss_scaling: bool = setting(False, "Train in fp16, with automatic loss scaling.")
+    activation_checkpointing: bool | None = setting(
+        None,
+        "Recompute activations in the backward pass, to save memory; by default, in only as many layers as must.",
+        may_change=True,
+    )
+    max_memory: str | None = setting(
+        None,
+        "The memory of each device, as in 22GiB; by default, what is free. With data random, only estimate.",
+        tasks=FOR_PLM,
+        may_change=True,
+    )
+    fsdp: bool = setting(
+        False, "Shard weights, gradients and optimizer state among the ranks, with FSDP2.", may_change=True
+    )
+    step_timeout: float | None = setting(
+        None,
+        "End the run if a step takes more seconds than this; by default 1800 with several ranks. 0 for no limit.",
+        at_least=0,
+        may_change=True,
+    )
+    generation_batch_size: int = setting(
+        32, "Answers that are generated at once, for metrics and grpo.", tasks=FOR_PLM, at_least=1, may_change=True
+    )
+
+
+@dataclass(kw_only=True)
+class OutputConfig(Config):
+    """Logs, evaluations, checkpoints and the finished model."""
+
+    log_every: int = setting(
+        1, "Steps between printed lines; metrics.jsonl gets every step.", at_least=1, may_change=True
+    )
+    eval_every: int = setting(500, "Steps between evaluations; 0 for the last step alone.", at_least=0, may_change=True)
+    sample_answers: int = setting(
+        4, "Held-out rows to answer at each evaluation.", tasks=FOR_PLM, at_least=0, may_change=True
+    )
+    save_every: int = setting(
+        500, "Steps between checkpoints; 0 for none but on a signal.", at_least=0, may_change=True
+    )
+    save_dtype: str = setting(
+        "fp32", "The final model's dtype. Checkpoints keep float32.", choices=SAVE_DTYPES, may_change=True
+    )
+    keep_checkpoints: int = setting(
+        2, "How many of the latest checkpoints to keep, beside the best.", at_least=1, may_change=True
+    )
+    report_to: list[str] | None = setting(None, "accelerate's trackers, such as tensorboard or wandb.", may_change=True)
+    best_metric: str | None = setting(
+        None, "The held-out figure by which a model is the best; by default the loss or, for grpo, the reward."
+    )
+    early_stopping: int | None = setting(
+        None, "Stop after this many evaluations in a row with no new best.", at_least=1, may_change=True
+    )
+    deliver: str = setting("last", "The model that the finished run holds.", choices=("last", "best"), may_change=True)
+    push_to_hub: str | None = setting(
+        None, "Upload the finished model to this repository, as in owner/name.", may_change=True
+    )
+    hub_private: bool = setting(True, "Make that repository private, if it is new.", may_change=True)
+    resume: bool = setting(
+        False,
+        "Go on from the latest checkpoint in output_dir; given alone, with its settings. "
+        "More epochs or training_steps extend a finished run.",
+        may_change=True,
+    )
+    overwrite: bool = setting(False, "Replace the run in output_dir.", may_change=True)
+
+
+@dataclass(kw_only=True)
+class OtherTasksConfig(Config):
+    """Classification and masked sequences."""
+
+    image_size: int | None = setting(
+        None, "The side of a picture, in pixels; by default, the model's.", tasks=FOR_VISION, at_least=1
+    )
+    from_scratch: bool = setting(False, "Take the model's shape, but not its weights.", tasks=FOR_VISION)
+    flip: bool = setting(True, "Mirror half of the pictures.", tasks=FOR_VISION)
+    min_crop_share: float = setting(
+        1.0, "Crop pictures at random to at least this share of their area.", tasks=FOR_VISION, at_least=0.001
+    )
+    mixup: float = setting(0.0, "Blend pairs of pictures, with this Beta parameter.", tasks=FOR_VISION, at_least=0)
+    label_smoothing: float = setting(
+        0.0, "The share of each label that is spread over all classes.", tasks=FOR_VISION, at_least=0
+    )
+    mask_share: float = setting(0.15, "The share of tokens to predict.", tasks=(MASKED_LM,), at_least=0.001)

@@ -1,0 +1,94 @@
+"""The one way to generate: a packed batch is prefilled once, and any number of answers go on from its prompts."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_plm.batching.batch import PackedBatch
+from hf_plm.generation.decoding import Completion, Decoding, Ending
+from hf_plm.models.forward import hidden_states, next_hidden_states, unwrap_plm
+from hf_plm.models.kv_cache import KVCache
+
+
+class Request(NamedTuple):
+    """One answer to make."""
+
+    row: int  # that of its prompt, in the batch
+    seed: Sequence[int] = (0,)
+    more_ids: Sequence[int] = ()  # text that follows the prompt, such as the later turns of a chat
+
+
+@dataclass
+class _Answer:
+    lane: int
+    position: int  # of its next token
+    step: int  # how many of its tokens the lane holds
+    random: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class Decoder:
+    """The batch must be on the model's device. Use it without gradients, under `use_packed_attention`."""
+
+    def __init__(
+        self, model: nn.Module, batch: PackedBatch, decoding: Decoding, ending: Ending, keep_features: bool = False
+    ) -> None:
+        assert batch.packing is not None
+        self._model, self._decoding, self._ending = model, decoding, ending
+        self._head = unwrap_plm(model).lm_head
+        self._cache = KVCache(batch.input_ids.numel(), decoding.max_rows, batch.input_ids.device)
+        self._tokens = dict(zip([sample.row for sample in batch.samples], batch.packing.token_indices(), strict=True))
+        self.states = hidden_states(model, batch, self._cache, keep_features)
+
+    def complete(
+        self, requests: Sequence[Request], on_token: Callable[[list[int]], None] | None = None
+    ) -> list[Completion]:
+        """A finished answer gives its lane to one that waits. `on_token` gets an answer's ids whenever they grow."""
+        waiting, free = deque(requests), list(reversed(range(self._decoding.max_rows)))
+        answers: list[_Answer] = []
+        active: list[_Answer] = []
+        states = self.states[:0]
+        while waiting or active:
+            while waiting and free:
+                answer, state = self._start(waiting.popleft(), free.pop())
+                answers.append(answer)
+                active.append(answer)
+                states = torch.cat([states, state])
+            ids, logprobs = self._decoding.choose(self._head(states), [one.random.random() for one in active])
+            for answer, token, logprob in zip(active, ids.tolist(), logprobs.tolist(), strict=True):
+                answer.ids.append(token)
+                answer.logprobs.append(logprob)
+                if on_token:
+                    on_token(answer.ids)
+            free += [answer.lane for answer in active if self._is_finished(answer)]
+            active = [answer for answer in active if not self._is_finished(answer)]
+            states = self._feed([(answer, answer.ids[-1]) for answer in active]) if active else states[:0]
+        return [self._ending.completion(answer.ids, answer.logprobs) for answer in answers]
+
+    def _is_finished(self, answer: _Answer) -> bool:
+        return answer.ids[-1] in self._ending.stop_ids or len(answer.ids) == self._decoding.max_new_tokens
+
+    def _start(self, request: Request, lane: int) -> tuple[_Answer, torch.Tensor]:
+        """The answer, and the state that predicts its first token."""
+        tokens = self._tokens[request.row]
+        self._cache.start_row(lane, tokens)
+        answer = _Answer(lane, len(tokens), 0, np.random.default_rng(request.seed))
+        if request.more_ids:
+            return answer, self._feed([(answer, token) for token in request.more_ids])[-1:]
+        return answer, self.states[int(tokens[-1])].unsqueeze(0)
+
+    def _feed(self, tokens: list[tuple[_Answer, int]]) -> torch.Tensor:
+        steps, positions = [], []
+        for answer, _ in tokens:
+            steps.append(answer.step)
+            positions.append(answer.position)
+            answer.step, answer.position = answer.step + 1, answer.position + 1
+        ids, position_ids = torch.tensor([[token for _, token in tokens], positions], device=self.states.device)
+        self._cache.start_step([answer.lane for answer, _ in tokens], steps, position_ids)
+        return next_hidden_states(self._model, ids, position_ids, self._cache)

@@ -1,0 +1,47 @@
+"""Answers from transformers' `generate`, for the options and the language models that our decoder does not have."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_plm.batching.batch import PackedBatch, Sample
+from hf_plm.generation.decoding import Completion, Decoding, Ending
+from hf_plm.models.attention import supports_packed_attention
+from hf_plm.models.forward import unwrap_plm
+from hf_plm.processor import PLMProcessor
+from hf_plm.storage import JsonDict
+
+
+def needs_stock_generate(model: nn.Module, decoding: Decoding) -> bool:
+    adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    return decoding.stock_options is not None or adds_tokens or not supports_packed_attention(unwrap_plm(model))
+
+
+def stock_generate(
+    model: nn.Module, processor: PLMProcessor, batch: PackedBatch, sample: Sample, decoding: Decoding, ending: Ending
+) -> list[Completion]:
+    """The answer to one of the batch's prompts, or several if the options ask for them."""
+    plm, tokenizer = unwrap_plm(model), processor.tokenizer
+    ids = torch.from_numpy(sample.ids).to(plm.device)
+    inputs = {
+        "input_ids": ids.masked_fill(ids < 0, tokenizer.image_token_id)[None],
+        "attention_mask": torch.ones_like(ids)[None],
+    }
+    if numbers := (-1 - ids[ids < 0][:: processor.tokens_per_tile]).tolist():
+        inputs["pixel_values"] = processor.normalize(batch.tiles[numbers].to(plm.device)).to(plm.dtype)[None]
+    options: JsonDict = {"do_sample": False, "use_cache": True, "pad_token_id": tokenizer.pad_token_id}
+    options |= {"eos_token_id": sorted(ending.stop_ids), "max_new_tokens": decoding.max_new_tokens}
+    if decoding.temperature:
+        options |= {"do_sample": True, **{name: getattr(decoding, name) for name in ("temperature", "top_k", "top_p")}}
+    options |= {**(decoding.stock_options or {}), "return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(**inputs, **options)  # type: ignore[operator]
+    temperature = options.get("do_sample") and options.get("temperature")
+    logits = tuple(step / (temperature or 1) for step in output.logits)
+    beams = output.get("beam_indices")
+    logprobs = plm.compute_transition_scores(output.sequences, logits, beams, normalize_logits=True)
+    completions, stop_ids = [], np.ravel(options["eos_token_id"]).tolist()
+    for new_ids, own in zip(output.sequences[:, len(ids) :].tolist(), logprobs.tolist(), strict=True):
+        end = next((index + 1 for index, token in enumerate(new_ids) if token in stop_ids), len(new_ids))
+        completion = ending.completion(new_ids[:end], own[:end])
+        completions.append(completion._replace(stop_reason="stop") if end < options["max_new_tokens"] else completion)
+    return completions

@@ -1,0 +1,210 @@
+"""`processor(...)` and `processor.apply_chat_template(...)`: a model's inputs, with the ids and pixels of training."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import BatchFeature
+
+from hf_plm.conversation import IGNORE_INDEX, Media
+from hf_plm.errors import DataError, UsageError, first_few, plural
+from hf_plm.processor.encoder import Encoder
+from hf_plm.processor.given_media import as_file, downloaded, media_in
+from hf_plm.processor.visuals import Visual
+from hf_plm.rows.options import ParseOptions
+from hf_plm.rows.parse import RowParser
+from hf_plm.storage import JsonDict
+from hf_plm.tokenizer import PLMTokenizer
+from hf_plm.tokenizer.layout import Ending, unfold
+from hf_plm.tokenizer.turns import arrange
+
+STOCK_SETTINGS = {"max_num_tiles": "max_tiles", "num_frames": "max_frames", "vision_input_type": "tiling"}
+"""Our name for each setting that transformers' processor also has."""
+
+
+@dataclass(kw_only=True)
+class CallOptions:
+    """The keyword arguments of a call, by transformers' names."""
+
+    padding: bool | str = False
+    padding_side: str | None = None
+    pad_to_multiple_of: int | None = None
+    truncation: bool | str | None = None
+    max_length: int | None = None
+    add_special_tokens: bool = True
+    return_tensors: str | None = None
+    return_attention_mask: bool | None = None
+    return_mm_token_type_ids: bool = False
+
+
+def split_options(given: JsonDict) -> tuple[CallOptions, JsonDict]:
+    """The call's options, and the processor's settings that it overrides."""
+    flat = dict(given)
+    for group in ("common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs"):
+        flat |= flat.pop(group, None) or {}
+    flat = {name: value for name, value in flat.items() if value is not None}
+    settings = {
+        ours: flat.pop(name) for theirs, ours in STOCK_SETTINGS.items() for name in (theirs, ours) if name in flat
+    }
+    if not flat.pop("do_sample_frames", True):
+        settings["max_frames"] = sys.maxsize
+    if unknown := sorted(flat.keys() - CallOptions.__dataclass_fields__.keys()):
+        raise UsageError(
+            f"PLMProcessor takes no {first_few(unknown)}: it prepares pictures as training does. It takes "
+            f"{', '.join([*CallOptions.__dataclass_fields__, *STOCK_SETTINGS, 'do_sample_frames'])}."
+        )
+    return CallOptions(**flat), settings
+
+
+class FoldedInput(NamedTuple):
+    """One text or conversation, with a single image token for each item of `media`."""
+
+    ids: Sequence[int]
+    has_loss: Sequence[int]
+    media: Sequence[Media]
+
+
+def fold_texts(
+    tokenizer: PLMTokenizer, text: str | Sequence[str] | None, images: Any, videos: Any, add_special_tokens: bool
+) -> list[FoldedInput]:
+    """Each placeholder takes the next picture or video. With no text, each item of a list is a row."""
+    if text is None:
+        if images is None and videos is None:
+            raise UsageError("Give text, images or videos.")
+        media = [media_in(one, "image") for one in (images if isinstance(images, list | tuple) else [images])]
+        media += [[video] for video in media_in(videos, "video")]
+        return [FoldedInput([tokenizer.image_token_id] * len(row), [0] * len(row), row) for row in media if row]
+    rows = tokenizer([text] if isinstance(text, str) else list(text), add_special_tokens=add_special_tokens)[
+        "input_ids"
+    ]
+    if add_special_tokens and tokenizer.add_bos_token:  # The chat template has written one already.
+        rows = [ids[1:] if ids[1:2] == ids[:1] else ids for ids in rows]
+    if isinstance(images, list | tuple) and len(images) == len(rows) and all(isinstance(one, list) for one in images):
+        for number, (ids, own) in enumerate(zip(rows, images, strict=True), start=1):
+            _require_as_many(f"Text {number} holds", ids.count(tokenizer.image_token_id), len(own), "image")
+    return _with_media(tokenizer, rows, None, [*media_in(images, "image"), *media_in(videos, "video")])
+
+
+def _with_media(
+    tokenizer: PLMTokenizer, rows: list[list[int]], masks: list[list[int]] | None, media: Sequence[Media]
+) -> list[FoldedInput]:
+    waiting = {}
+    for kind, token in (("image", tokenizer.image_token_id), ("video", tokenizer.video_token_id)):
+        of_kind = [item for item in media if item.kind == kind]
+        _require_as_many("The text holds", sum(ids.count(token) for ids in rows), len(of_kind), kind)
+        waiting[token] = iter(of_kind)
+    return [
+        FoldedInput(
+            [tokenizer.image_token_id if token in waiting else token for token in ids],  # Frames are image tokens too.
+            masks[index] if masks else [0] * len(ids),
+            [next(waiting[token]) for token in ids if token in waiting],
+        )
+        for index, ids in enumerate(rows)
+    ]
+
+
+def _require_as_many(subject: str, placeholders: int, given: int, kind: str) -> None:
+    if placeholders != given:
+        raise UsageError(
+            f"{subject} {plural(placeholders, f'<|{kind}|> token')}, for {plural(given, kind)}. Write one for each, or "
+            "let apply_chat_template write them."
+        )
+
+
+def chat_ending(add_generation_prompt: bool, continue_final_message: bool) -> Ending:
+    if add_generation_prompt and continue_final_message:
+        raise UsageError("add_generation_prompt and continue_final_message exclude each other. Leave one out.")
+    if continue_final_message:
+        return "open"
+    return "prompt" if add_generation_prompt else "whole"
+
+
+def fold_chat(
+    messages: Sequence[object],
+    origin: str,
+    encoder: Encoder,
+    tokenizer: PLMTokenizer,
+    ending: Ending,
+    template_options: JsonDict | None,
+) -> FoldedInput:
+    """Laid out by the code that lays out training rows, unless there are options for a template of the caller's."""
+    try:
+        parsed = RowParser(ParseOptions()).parse({"messages": as_file(list(messages))}, origin, "")
+        media = [downloaded(item) for item in parsed.conversation.media]
+        turns = arrange(parsed.conversation.messages, [item.kind for item in media])
+    except DataError as error:
+        raise error.at(origin) from None
+    if template_options is not None:
+        output = tokenizer.apply_chat_template([messages], return_dict=True, **template_options)
+        return _with_media(tokenizer, output["input_ids"], output.get("assistant_masks"), media)[0]
+    if parsed.unused_keys:
+        warnings.warn(f"These keys are not used: {first_few(list(parsed.unused_keys))}.", stacklevel=4)
+    folded = encoder.layout.chat(turns, ending)
+    has_loss = [int(label != IGNORE_INDEX) for label in folded.labels()]
+    return FoldedInput(folded.ids, has_loss, [media[index] for index in folded.media])
+
+
+def model_inputs(
+    rows: list[FoldedInput],
+    encoder: Encoder,
+    tokenizer: PLMTokenizer,
+    load_pixels: Callable[[list[Visual]], torch.Tensor],
+    options: CallOptions,
+    with_masks: bool = False,
+) -> BatchFeature:
+    unfolded, masks, visuals = zip(*(_unfold(row, encoder, tokenizer, options) for row in rows), strict=True)
+    padded = tokenizer.pad(
+        {"input_ids": list(unfolded)},
+        padding=options.padding,
+        max_length=options.max_length if options.padding == "max_length" else None,
+        pad_to_multiple_of=options.pad_to_multiple_of,
+        padding_side=options.padding_side,
+        return_attention_mask=True,
+    )
+    data: JsonDict = dict(padded)
+    if options.return_tensors and len(set(map(len, data["input_ids"]))) > 1:
+        raise UsageError("The rows have different lengths, so they make no tensor. Pass padding=True.")
+    if with_masks:
+        values = [iter(mask) for mask in masks]
+        data["assistant_masks"] = [
+            [next(own) if is_real else 0 for is_real in row]
+            for own, row in zip(values, data["attention_mask"], strict=True)
+        ]
+    if options.return_mm_token_type_ids:
+        data["mm_token_type_ids"] = [[int(one == tokenizer.image_token_id) for one in ids] for ids in data["input_ids"]]
+    if options.return_attention_mask is False:
+        del data["attention_mask"]
+    if any(visuals):
+        # The model takes all tiles in order, however they are grouped. Other code expects one entry for each row.
+        is_regular = len({sum(visual.tiles for visual in own) for own in visuals}) == 1
+        pixels = load_pixels([visual for own in visuals for visual in own])
+        data["pixel_values"] = pixels.unflatten(0, (len(rows) if is_regular else 1, -1))
+    return BatchFeature(data, tensor_type=options.return_tensors)
+
+
+def _unfold(
+    row: FoldedInput, encoder: Encoder, tokenizer: PLMTokenizer, options: CallOptions
+) -> tuple[list[int], list[int], list[Visual]]:
+    visuals = [encoder.plan_cut(item, alone=len(row.media) == 1) for item in row.media]
+    limit = encoder.max_length if any(row.has_loss) else encoder.max_length - 1  # A prompt leaves room for an answer.
+    excess = len(row.ids) + sum(encoder.image_tokens(visuals)) - len(visuals) - limit
+    if visuals and excess > 0 and encoder.overflow == "shrink":
+        visuals = encoder.shrink(visuals, excess)
+    ids, has_loss = unfold(row.ids, row.has_loss, tokenizer.image_token_id, encoder.image_tokens(visuals))
+    truncates = options.truncation not in (None, False, "do_not_truncate") or (
+        options.truncation is None and options.max_length and not options.padding
+    )
+    if truncates:
+        size = options.max_length or encoder.max_length
+        kept = slice(size) if tokenizer.truncation_side == "right" else slice(-size, None)
+        if np.sum(ids[kept] == tokenizer.image_token_id) < sum(encoder.image_tokens(visuals)):
+            raise UsageError(
+                f"Truncating {len(ids)} tokens to max_length {size} would cut through a picture. Raise it or set it to "
+                "None, or lower max_tiles or max_frames."
+            )
+        ids, has_loss = ids[kept], has_loss[kept]
+    return ids.tolist(), has_loss.tolist(), visuals

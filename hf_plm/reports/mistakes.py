@@ -1,0 +1,85 @@
+"""`evaluate` as one page: the scores, and the worst answers with their pictures."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from hf_plm.config import EvaluateConfig
+from hf_plm.errors import DataError, short_origin
+from hf_plm.generation.results import Results
+from hf_plm.media.regions import first_box
+from hf_plm.processor.example import Example, Row
+from hf_plm.processor.visuals import Visual
+from hf_plm.reports.templates import data_url, render
+from hf_plm.storage import JsonDict
+
+_WORST_SHOWN, _CHANGES_SHOWN, _GROUPS_SHOWN = 100, 30, 100
+_PICTURE_SIDE, _FRAME_SIDE, _FRAMES_SHOWN, _PICTURES_SHOWN = 560, 200, 8, 6
+
+
+def render_mistakes(
+    results: Results,
+    example_of: Callable[[int], Row],
+    figures: JsonDict,
+    config: EvaluateConfig,
+    warnings: Sequence[str],
+) -> str:
+    """`example_of` takes the index of a record."""
+    records, estimates = results.records, results.estimates()
+    ranked_by = next(iter(estimates), results.names[0])
+
+    def cards(rows: list[int], limit: int) -> JsonDict:
+        shown = [_card(records[row], Example.from_row(example_of(row)), results.names) for row in rows[:limit]]
+        return {"cards": shown, "total": len(rows)}
+
+    def rank(row: int) -> list[float]:
+        """Among equally bad answers, those that the model was surest of come first."""
+        return [records[row][ranked_by], *(records[row][name] or 0 for name in estimates), -records[row]["logprob"]]
+
+    gains = {row: gain for row, gain in enumerate(results.gains("baseline")) if gain}
+    by_gain = sorted(gains, key=gains.__getitem__)
+    scored = [row for row, record in enumerate(records) if record[ranked_by] is not None]
+    groups = results.by_group()
+    return render(
+        "mistakes.html",
+        title=config.model or "A model in memory",
+        figures=figures,
+        warnings=warnings,
+        estimates=estimates,
+        others={"Baseline": results.estimates(of="baseline"), "Pictures swapped": results.estimates(of="swapped")},
+        group_by=config.group_by,
+        groups=[(label, len(rows), results.estimates(rows)) for label, rows in islice(groups.items(), _GROUPS_SHOWN)],
+        num_groups=len(groups),
+        ranked_by=ranked_by,
+        worst=cards(sorted(scored, key=rank), _WORST_SHOWN),
+        worse=cards([row for row in by_gain if gains[row] < 0], _CHANGES_SHOWN),
+        better=cards([row for row in reversed(by_gain) if gains[row] > 0], _CHANGES_SHOWN),
+    )
+
+
+def _card(record: JsonDict, example: Example, names: Sequence[str]) -> JsonDict:
+    texts = {"expected": next(iter(record["answers"]), ""), "given": record["prediction"]}
+    boxes = {role: box for role, text in texts.items() if (box := first_box(text))}
+    return {
+        "record": record,
+        "origin": short_origin(record["origin"]),
+        "scores": {name: record[name] for name in names if record[name] is not None},
+        "figures": [_figure(visual) for visual in example.visuals[:_PICTURES_SHOWN]],
+        # As left, top, width and height, in percent.
+        "boxes": {
+            role: [x1 / 10, y1 / 10, max(x2 - x1, 0) / 10, max(y2 - y1, 0) / 10]
+            for role, (x1, y1, x2, y2) in boxes.items()
+        },
+    }
+
+
+def _figure(visual: Visual) -> JsonDict:
+    """A video's frames are numbered as the model's intervals number them."""
+    numbers = range(0, len(visual.frames), -(-len(visual.frames) // _FRAMES_SHOWN) or 1)
+    shown, pictures = visual._replace(frames=tuple(visual.frames[number] for number in numbers)), []
+    try:
+        for picture in shown.pictures():
+            picture.thumbnail((_FRAME_SIDE if visual.frames else _PICTURE_SIDE,) * 2)
+            pictures.append(data_url(picture))
+    except DataError:  # It has gone since it was answered.
+        pictures = []
+    return {"is_video": bool(visual.frames), "pictures": list(zip(pictures, numbers or [None], strict=False))}

@@ -1,0 +1,98 @@
+"""A row, in any shape, to a `Conversation`, with an account of the keys that it did not use."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hf_plm.conversation import CONVERSATION_COLUMNS, Conversation
+from hf_plm.conversation.fields import Fields
+from hf_plm.conversation.messages import audio_error
+from hf_plm.errors import DataError, quoted
+from hf_plm.rows.boxes import read_boxes
+from hf_plm.rows.column_mapping import ColumnMapping
+from hf_plm.rows.media import match_media
+from hf_plm.rows.media_values import media_list
+from hf_plm.rows.options import ParseOptions
+from hf_plm.rows.pairs import read_rejected
+from hf_plm.rows.row_columns import RowColumns
+from hf_plm.rows.saved import saved_conversation
+from hf_plm.rows.shapes import (
+    CAPTION,
+    QUESTION_ANSWER,
+    add_blank_answer,
+    add_question,
+    answers_beside_chat,
+    is_chat,
+    refuse_if_marked_bad,
+    refuse_tools,
+    shape_of,
+    with_system_text,
+)
+from hf_plm.rows.unused import Review, answer_list_warning, refuse_question_as_caption
+from hf_plm.rows.values import mapping_hint
+
+
+class ParsedRow(NamedTuple):
+    conversation: Conversation
+    shape: str
+    number: int  # in its file
+    unused_keys: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class RowParser:
+    def __init__(self, options: ParseOptions) -> None:
+        self._options = options
+        self.mapping = ColumnMapping(options.columns, options.ignore_columns)
+
+    def parse(self, given: object, origin: str, media_root: str, number: int = 0) -> ParsedRow:
+        """Raises `DataError` for a row that cannot be used."""
+        if not isinstance(given, Mapping):
+            raise DataError(f"the row is {quoted(given)}", "Write each row as a JSON object.", cause="unknown shape")
+        options, row = self._options, self.mapping.apply(given)
+        if options.default_question is not None:
+            add_question(row, options.default_question)
+        if options.for_prompts:
+            add_blank_answer(row)
+        if "media" in given and given.keys() >= set(CONVERSATION_COLUMNS):
+            shape, conversation = "messages", saved_conversation(row, origin, media_root)
+        else:
+            shape, conversation = _conversation(row, origin, media_root)
+            if not options.for_prompts:
+                refuse_if_marked_bad(row, shape, conversation.messages)
+            elif conversation.messages and conversation.messages[-1].role == "user":
+                conversation = conversation._replace(answers=answers_beside_chat(row))
+        unused, warnings = self.mapping.unused_in(row), row.warnings
+        if unused and shape == CAPTION:
+            caption_key = row.spelling(row.find("text", "caption", "captions") or "cls")
+            refuse_question_as_caption(unused, caption_key, conversation.messages[-1].content)
+        if unused:
+            review = Review(conversation, shape, media_root, options.refuse_blind_rows)
+            warnings += review.warnings(unused, self.mapping.is_ignored)
+        if shape == CAPTION and not conversation.media:
+            raise DataError(
+                f"the row has a caption but no image or video among its keys {quoted(list(given))}",
+                f"Add an image. {mapping_hint('image')}",
+                cause="unknown shape",
+            )
+        if shape == QUESTION_ANSWER and (warning := answer_list_warning(conversation.messages[-1].content)):
+            warnings.append(warning)
+        if options.keep_columns:
+            others = [key for key in given if not self.mapping.is_used(row, key)]
+            kept = RowColumns.of(given, others, conversation.messages, is_chat(row))
+            conversation = conversation._replace(row_columns=kept.to_json())
+        unused_keys = tuple(dict.fromkeys([key.path for key in unused]))
+        return ParsedRow(conversation, shape, number, unused_keys, tuple(dict.fromkeys(warnings)))
+
+
+def _conversation(row: Fields, origin: str, media_root: str) -> tuple[str, Conversation]:
+    """The name of the row's shape, and what it says."""
+    for name in row.find_all(("audio", "audios")):
+        if media_list(row.take(name)):
+            raise audio_error(f"the row has the {name} {quoted(row.peek(name))}")
+    refuse_tools(row)
+    shape = shape_of(row)
+    parsed, answers = shape.read(row)
+    messages, media = match_media(row, with_system_text(row, parsed), media_root)
+    messages, regions = read_boxes(row, messages)
+    rejected = read_rejected(row, shape.name, parsed, media, media_root)
+    return shape.name, Conversation(messages, media, regions, answers, origin, rejected)

@@ -1,0 +1,65 @@
+"""A row's own columns, kept beside its conversation for scores, rewards and predictions."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from hf_plm.conversation import Message
+from hf_plm.conversation.fields import is_missing, normalize_key
+from hf_plm.rows.media_values import LONGEST_PATH, kind_of
+from hf_plm.rows.text_values import Number
+from hf_plm.storage import JsonDict
+
+
+class RowColumns(NamedTuple):
+    values: JsonDict  # of every column, with null in place of embedded media
+    others: list[str]  # the columns that are no part of the conversation
+    prompt: Any  # as reward functions get it: messages if the row was written as messages, and otherwise text
+
+    @staticmethod
+    def of(given: Mapping[str, object], others: list[str], messages: Sequence[Message], is_chat: bool) -> "RowColumns":
+        values = {str(key): _as_json(value) for key, value in given.items()}
+        asked = messages[: max((index + 1 for index, one in enumerate(messages) if one.role == "user"), default=0)]
+        if not is_chat:
+            prompt: object = asked[-1].content if asked else ""
+        elif isinstance(values.get("prompt"), list):
+            prompt = values["prompt"]
+        else:
+            prompt = [{"role": role, "content": content} for role, content, _ in asked]
+        return RowColumns(values, list(map(str, others)), prompt)
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=str)
+
+    @staticmethod
+    def from_json(text: str | None) -> "RowColumns":
+        """Empty for an example that was prepared without them."""
+        return RowColumns(*json.loads(text)) if text else RowColumns({}, [], None)
+
+    @property
+    def other_values(self) -> JsonDict:
+        return {name: self.values[name] for name in self.others}
+
+    def find(self, path: str) -> object:
+        """The value of a column, whatever its case, or of a key inside one, as in `meta.source`; else None."""
+        value: object = self.values
+        for name in [path] if normalize_key(path) in map(normalize_key, self.values) else path.split("."):
+            items = value.items() if isinstance(value, dict) else ()
+            value = next((one for key, one in items if normalize_key(key) == normalize_key(name)), None)
+        return value
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, Number):
+        return json.loads(value)
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes | Image.Image) or is_missing(value):
+        return None
+    if isinstance(value, str):
+        return None if len(value) > LONGEST_PATH and kind_of(value) else value
+    return value.tolist() if hasattr(value, "tolist") else value

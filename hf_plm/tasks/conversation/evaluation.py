@@ -1,0 +1,131 @@
+"""One pass over held-out rows: the loss of each, and its answer with its scores."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
+from hf_plm.batching.samplers import BatchBudget, ExampleSizes
+from hf_plm.config import EvaluateConfig
+from hf_plm.errors import DataError, short_origin
+from hf_plm.generation.answers import Answer, Answerer
+from hf_plm.generation.decoding import Completion, Decoding
+from hf_plm.generation.predictions import prediction_record
+from hf_plm.generation.scorers import Scorer, score_answers
+from hf_plm.models.attention import supports_packed_attention, use_packed_attention
+from hf_plm.models.forward import hidden_states, unwrap_plm
+from hf_plm.processor import PLMProcessor
+from hf_plm.processor.example import Row
+from hf_plm.storage import JsonDict
+from hf_plm.tasks.conversation.data import ConversationCollator
+from hf_plm.training.loss import sum_by_row, token_logprobs
+from hf_plm.training.step import with_progress
+
+
+class RowLoss(NamedTuple):
+    """Sums over a row's labelled tokens."""
+
+    loss: float
+    correct: float
+    tokens: float
+
+
+@dataclass
+class Measured:
+    """By the index of each row."""
+
+    losses: dict[int, RowLoss] = field(default_factory=dict)
+    records: dict[int, JsonDict] = field(default_factory=dict)
+    errors: list[DataError] = field(default_factory=list)
+
+    @staticmethod
+    def join(parts: Sequence["Measured"]) -> "Measured":
+        return Measured(
+            dict(sorted(item for part in parts for item in part.losses.items())),
+            dict(sorted((item for part in parts for item in part.records.items()), key=lambda item: item[0])),
+            list({error.origin: error for part in parts for error in part.errors}.values()),
+        )
+
+
+def baseline_key(origin: str, answers: Sequence[str]) -> tuple[str, ...]:
+    """What matches a row with an earlier prediction for it, whatever the model and wherever the file lay."""
+    return short_origin(origin), *answers
+
+
+@dataclass
+class Evaluation:
+    """This rank's share. Use it inside `inference`, and any autocast."""
+
+    model: nn.Module
+    processor: PLMProcessor
+    config: EvaluateConfig
+    layout: ParallelLayout
+    scorers: list[Scorer]
+
+    def measure(self, examples: Sequence[Row], sizes: ExampleSizes, baseline: dict[tuple[str, ...], str]) -> Measured:
+        config, measured, plm = self.config, Measured(), unwrap_plm(self.model)
+        decoding = Decoding.from_options(plm.generation_config, config.max_new_tokens, config.batch_size, {})
+        answerer = Answerer(self.model, self.processor, decoding, max_tokens=config.max_tokens, layout=self.layout)
+        has_loss = config.objective != "grpo"
+        has_own_batches = not config.packing or config.micro_batch_size or config.max_batch_tiles
+        # The pass that prefills a prompt also gives its row's loss.
+        in_one_pass = has_loss and config.generate and not (has_own_batches or answerer.uses_stock_generate)
+        if has_loss and not in_one_pass:
+            for rows, packed, states in self._labelled_batches(examples, sizes):
+                measured.losses |= self._losses(rows, packed, states)
+                self._note_errors(packed.errors, measured)
+        batches = answerer.own(answerer.plan(sizes)) if config.generate else []
+        answered = answerer.answer(examples, batches, with_labels=in_one_pass)
+        for batch, rows in zip(with_progress(answered, "Answering", len(batches)), batches, strict=True):
+            self._note_errors(batch.errors, measured)
+            if in_one_pass and batch.states is not None:
+                measured.losses |= self._losses([*rows, *rows], batch.packed, batch.states)
+            measured.records |= self._records(batch.answers, baseline)
+        return measured
+
+    def _note_errors(self, errors: Sequence[DataError], measured: Measured) -> None:
+        if errors and self.config.on_error != "skip":
+            raise errors[0]
+        measured.errors += errors
+
+    def _labelled_batches(
+        self, examples: Sequence[Row], sizes: ExampleSizes
+    ) -> Iterator[tuple[list[int], PackedBatch, torch.Tensor]]:
+        plm, layout = unwrap_plm(self.model), self.layout
+        budget = BatchBudget.from_config(self.config, self.processor.max_length)
+        if not supports_packed_attention(plm):
+            budget = replace(budget, packing=False, share_prefix=False)
+        batches = list(budget.sampler(sizes, layout.world_size, 0, layout.rank))
+        dataset = CollatedDataset(examples, ConversationCollator(self.processor, budget))
+        with closing(load_in_workers(dataset, layout, [(rows, 0) for rows in batches])) as loaded:
+            for packed, rows in zip(with_progress(loaded, "Evaluating", len(batches)), batches, strict=True):
+                packed = packed.to(plm.device)
+                with use_packed_attention(plm) if budget.packing else nullcontext():
+                    states = hidden_states(self.model, packed)
+                yield rows, packed, states
+
+    def _losses(self, rows: list[int], packed: PackedBatch, states: torch.Tensor) -> dict[int, RowLoss]:
+        ids = packed.target_ids
+        logprobs, predictions = token_logprobs(states[packed.target_positions], unwrap_plm(self.model).lm_head, ids)
+        values = (-logprobs, (predictions == ids).float(), torch.ones_like(logprobs))
+        sums = torch.stack([sum_by_row(one, packed, len(rows)) for one in values], 1).tolist()
+        return {row: RowLoss(*own) for row, own in zip(rows, sums, strict=True) if own[-1]}
+
+    def _records(self, answers: list[Answer], baseline: dict[tuple[str, ...], str]) -> dict[int, JsonDict]:
+        records = {
+            answer.index: prediction_record(answer, self.processor) | scores
+            for answer, scores in zip(answers, score_answers(self.scorers, answers), strict=True)
+        }
+        earlier = []  # They are scored again, since the scores may be others.
+        for answer in answers:
+            if (text := baseline.get(baseline_key(answer.prompt.origin, answer.prompt.answers))) is not None:
+                ids = self.processor.tokenizer.encoder.encode(text)
+                earlier.append(answer._replace(completion=Completion(text, ids, [], "stop")))
+        for answer, scores in zip(earlier, score_answers(self.scorers, earlier), strict=True):
+            records[answer.index]["baseline"] = {"prediction": answer.completion.text, **scores}
+        return records

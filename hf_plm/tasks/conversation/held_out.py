@@ -1,0 +1,91 @@
+"""What the model says to held-out rows, at each evaluation of a run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import nn
+
+from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.conversation import Media
+from hf_plm.errors import DataError
+from hf_plm.generation.answers import Answer, Answerer
+from hf_plm.generation.decoding import Decoding
+from hf_plm.generation.scorers import Scorer, mean_scores, score_answers, total_reward
+from hf_plm.processor import PLMProcessor
+from hf_plm.processor.example import Example
+from hf_plm.tasks.base import TaskContext
+from hf_plm.training.step import with_progress
+from hf_plm.training.task import Report, Runner, SampleAnswer
+
+_SAMPLE_ANSWER_TOKENS = 32  # when nothing is scored
+_ROWS_SEARCHED = 1000  # for samples of different pictures
+
+Scores = dict[str, float | None]
+
+
+class HeldOutAnswers:
+    """A few greedy answers to show or, with `metrics` or `rewards`, the scores of all."""
+
+    def __init__(
+        self,
+        context: TaskContext,
+        model: nn.Module,
+        processor: PLMProcessor,
+        rows: Dataset,
+        metrics: list[Scorer],
+        rewards: list[Scorer],
+    ) -> None:
+        config, is_scored = context.config, bool(metrics or rewards)
+        self._rows, self._metrics, self._rewards, self._weights = rows, metrics, rewards, config.reward_weights
+        self._shown = _of_different_pictures(rows, config.sample_answers)
+        max_new_tokens = config.max_new_tokens if is_scored else _SAMPLE_ANSWER_TOKENS
+        decoding = Decoding.from_options(model.generation_config, max_new_tokens, config.generation_batch_size, {})
+        layout = replace(context.layout, accumulation=1, num_workers=context.layout.num_workers * is_scored)
+        self._answerer = Answerer(model, processor, decoding, max_tokens=config.max_tokens, layout=layout)
+        self._batches = self._answerer.own(
+            self._answerer.plan(ExampleSizes.of(rows), None if is_scored else self._shown)
+        )
+
+    def __call__(self, runner: Runner) -> Report:
+        parts = gather_object([runner.run(lambda: self._answer_own_rows(runner))])
+        scores, samples, errors = ([item for part in parts for item in part[index]] for index in range(3))
+        if (self._metrics or self._rewards) and not scores:
+            raise DataError("none of the held-out rows could be loaded", "Run hf-plm check on them.")
+        return Report(mean_scores(scores), [sample for _, sample in sorted(samples)], errors)
+
+    def _answer_own_rows(self, runner: Runner) -> tuple[list[Scores], list[tuple[int, SampleAnswer]], list[DataError]]:
+        scores, samples, errors = [], [], []
+        for batch in with_progress(self._answerer.answer(self._rows, self._batches), "Answering", len(self._batches)):
+            runner.note_progress()
+            scores += self._score(batch.answers)
+            samples += [(answer.index, as_sample(answer)) for answer in batch.answers if answer.index in self._shown]
+            errors += batch.errors
+        return scores, samples, errors
+
+    def _score(self, answers: Sequence[Answer]) -> list[Scores]:
+        scores = score_answers(self._metrics, answers)
+        for row, parts in zip(scores, score_answers(self._rewards, answers) if self._rewards else (), strict=False):
+            row |= {"reward": total_reward(self._rewards, self._weights, parts), **parts}
+        return scores
+
+
+def as_sample(answer: Answer) -> SampleAnswer:
+    expected = answer.prompt.answers[0] if answer.prompt.answers else ""
+    return SampleAnswer(answer.prompt.origin, answer.completion.text, expected, answer.question)
+
+
+def _of_different_pictures(rows: Dataset, count: int) -> list[int]:
+    """The first rows that show something new; if those are too few, the first of the others too."""
+    searched = range(min(len(rows), _ROWS_SEARCHED))
+    seen: set[Media] = set()
+    chosen: list[int] = []
+    for index in searched:
+        if len(chosen) == count:
+            break
+        media = {visual.media for visual in Example.from_row(rows[index]).visuals}
+        if seen.isdisjoint(media):
+            chosen.append(index)
+            seen |= media
+    return sorted([*chosen, *(index for index in searched if index not in chosen)][:count])

@@ -1,0 +1,135 @@
+"""A PLM, its processor and its data, made ready for any objective."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+from transformers import PerceptionLMForConditionalGeneration, PreTrainedModel
+
+from hf_plm.batching.loader import B, Collate
+from hf_plm.errors import UsageError
+from hf_plm.generation.scorers import load_scorers
+from hf_plm.models.adapters import base_of, has_adapter, load_adapter, require_own_base
+from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.pairing import check_pair, set_stop_tokens
+from hf_plm.models.precision import DTYPES
+from hf_plm.models.weights import weights_fingerprint
+from hf_plm.processor import PLMProcessor
+from hf_plm.tasks.base import TaskContext
+from hf_plm.tasks.conversation.adapter import continues_adapter, stored_base, tokens_to_train
+from hf_plm.tasks.conversation.data import ConversationCollator, ConversationData
+from hf_plm.tasks.conversation.held_out import HeldOutAnswers
+from hf_plm.tasks.conversation.memory import largest_microbatch, plan_memory
+from hf_plm.tasks.conversation.usage import usage_notes
+from hf_plm.tasks.loading import load_plm, load_processor
+from hf_plm.training.estimate import Hardware, MemoryModel, ModelShape
+from hf_plm.training.inference import without_dropout
+from hf_plm.training.lora import add_lora
+from hf_plm.training.loss import LossOutput
+from hf_plm.training.memory import free_memory
+from hf_plm.training.model_setup import freeze_parts, needs_tiles_always, part_of
+from hf_plm.training.state import StateKey
+from hf_plm.training.task import Task
+
+
+class ConversationRun:
+    """The slowest work comes last: settings are checked, then the data, and then the weights are loaded."""
+
+    def __init__(
+        self, context: TaskContext, model: PerceptionLMForConditionalGeneration | None, processor: PLMProcessor | None
+    ) -> None:
+        self._context, config = context, context.config
+        if has_adapter(model):
+            raise UsageError("The model has a peft adapter. Give the plain model and set lora_rank, or use PLMTrainer.")
+        self.rewards = load_scorers(config.rewards or (), config.strip_full_stop)
+        self._metrics = load_scorers(config.metrics or (), config.strip_full_stop)
+        if processor is None:
+            processor = load_processor(config, for_weights=True)
+        else:
+            processor = replace(processor, **config.processor_settings())
+            check_pair(model, processor)
+            set_stop_tokens(model, processor)
+        self.processor = processor
+        used_columns = [name for scorer in (*self.rewards, *self._metrics) for name in scorer.columns]
+        self.data = ConversationData(context, processor, used_columns)
+        self.model = self._prepare_model(model)
+        if config.objective != "sft":
+            context.exit_stack.enter_context(without_dropout(self.model))
+        always_tiles = context.layout.is_sharded or needs_tiles_always(self.model, context.layout.world_size)
+        self.eval_collator = ConversationCollator(processor, self.data.budget, always_tiles)
+        self.collator = replace(self.eval_collator, transform=context.transform)
+
+    def _prepare_model(self, model: PerceptionLMForConditionalGeneration | None) -> PreTrainedModel:
+        """Returns it inside peft's wrapper, with LoRA."""
+        context, config, processor = self._context, self._context.config, self.processor
+        source = None if model is not None or config.vision_model else config.model  # where the weights are stored
+        adapter = source if source and continues_adapter(context, source) else None
+        if adapter:
+            source = base_of(adapter)
+        if model is None:
+            model = load_plm(config, processor, seed=config.seed, dtype=_loading_dtype(context, source), source=source)
+        self._base_fingerprint = self._model_fingerprint = weights_fingerprint(model)
+        if config.packing:
+            context.exit_stack.enter_context(use_packed_attention(model))
+        freeze_parts(model, config.freeze or [])
+
+        tokens = tokens_to_train(context, processor, adapter)
+        workload = largest_microbatch(self.data.budget, processor.settings, self.data.sizes)
+        hardware = Hardware(context.device.type, context.dtype, context.layout.world_size)
+        memory = MemoryModel(ModelShape.of(model), config, workload, hardware, trains_tokens=bool(tokens))
+        self._checkpointing = plan_memory(memory, free_memory(context.device), quiet=not context.is_main_process)
+
+        if adapter:
+            require_own_base(model, adapter)
+        if config.lora_rank:
+            model = add_lora(model, config, stored_base(context, model, processor, source), tokens)
+            if context.returns_model:
+                context.exit_stack.callback(_merge, model, DTYPES[config.save_dtype])
+        if adapter:
+            load_adapter(model, adapter)
+            self._model_fingerprint = weights_fingerprint(model)
+        return model
+
+    def task(
+        self, loss: Callable[[nn.Module, B], LossOutput], collate: Collate[B], eval_collate: Collate[B] | None
+    ) -> Task[B]:
+        """With no `eval_collate`, held-out rows have no loss, and are only answered."""
+        context, config, data = self._context, self._context.config, self.data
+        settings = {StateKey.PROCESSOR_PREFIX + name: value for name, value in self.processor.encoding_settings.items()}
+        answers = None
+        if data.eval_rows is not None:
+            answers = HeldOutAnswers(context, self.model, self.processor, data.eval_rows, self._metrics, self.rewards)
+        return Task(
+            model=self.model,
+            processor=self.processor,
+            loss=loss,
+            train_loader=data.train_loader(collate),
+            eval_loader=eval_collate and context.eval_loader(data.eval_rows, eval_collate, data.budget.sampler),
+            num_held_out=len(data.eval_rows or ()),
+            pipeline_tag="image-text-to-text",
+            model_fingerprint=self._model_fingerprint,
+            data_fingerprints=settings | data.fingerprints,
+            base_fingerprint=self._base_fingerprint,
+            checkpointing=self._checkpointing,
+            learning_rate_for=lambda name: getattr(config, f"{part_of(name)}_learning_rate", None),
+            evaluate_answers=answers,
+            usage=partial(usage_notes, self.processor),
+        )
+
+
+def _loading_dtype(context: TaskContext, source: str | None) -> torch.dtype | str:
+    """As stored; but an adapter is merged as it loads, and must not be rounded if its layers will be float32."""
+    config = context.config
+    is_frozen = config.lora_rank or "language" in (config.freeze or ())
+    if source and base_of(source) and (context.dtype == torch.float32 or not is_frozen):
+        return torch.float32
+    return "auto"
+
+
+def _merge(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    for parameter in model.parameters():  # Not `model.to`, which would round the rotary embeddings too.
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    model.merge_and_unload()
