@@ -158,6 +158,10 @@ def losses(folder):
     ]
 
 
+def column(folder, name):
+    return [record[name] for record in read_jsonl(folder / "metrics.jsonl") if name in record]
+
+
 def cut_short(folder, step):
     """Make a finished run look as if it was killed just after a checkpoint."""
     for path in [*folder.glob("checkpoint-*"), folder / "training_state.json", folder / "model.safetensors"]:

@@ -1,5 +1,6 @@
-"""As much of the Hub's HTTP interface as `datasets` needs, for repositories that are folders on disk."""
+"""As much of the Hub's HTTP interface as loading and uploading need, for repositories that are folders on disk."""
 
+import base64
 import hashlib
 import json
 import re
@@ -14,7 +15,7 @@ class MockHub(ThreadingHTTPServer):
 
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.root, self.downloads = root, []
+        self.root, self.downloads, self.created, self.refused = root, [], [], ()
         self.address = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -30,13 +31,34 @@ def _entry(repository, path):
     }
 
 
+def _commit(repository, operations):
+    for operation in operations:
+        path = repository / operation["value"].get("path", "")
+        if operation["key"] == "file":
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(base64.b64decode(operation["value"]["content"]))
+        elif operation["key"] == "deletedFile":
+            path.unlink()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
     def do_GET(self):
         url = urlsplit(self.path)
-        match = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", unquote(url.path))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if any(word in url.path for word in self.server.refused):
+            return self._answer(403, b'{"error": "This token may not write."}')
+        if url.path == "/api/validate-yaml":
+            return self._answer(200, b"{}")
+        if url.path == "/api/repos/create":
+            self.server.created.append(asked := json.loads(body))
+            (self.server.root / (name := "{organization}/{name}".format(**asked))).mkdir(parents=True, exist_ok=True)
+            return self._answer(200, json.dumps({"url": f"{self.server.address}/{name}"}).encode())
+        match = re.fullmatch(
+            r"(/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", unquote(url.path)
+        )
         if not match or not (repository := self.server.root / match[2]).is_dir():
             return self._answer(404, headers={"X-Error-Code": "RepoNotFound"})
         action, path = match[3], repository / (match[4] or "")
@@ -48,9 +70,15 @@ class _Handler(BaseHTTPRequestHandler):
             is_recursive = parse_qs(url.query).get("recursive", [""])[0].lower() in ("true", "1")
             value = [_entry(repository, one) for one in sorted(path.rglob("*") if is_recursive else path.iterdir())]
         elif action == "paths-info":
-            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
             names = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
             value = [_entry(repository, repository / name) for name in names if (repository / name).exists()]
+        elif action == "preupload":
+            value = {
+                "files": [one | {"uploadMode": "regular", "shouldIgnore": False} for one in json.loads(body)["files"]]
+            }
+        elif action == "commit":
+            _commit(repository, map(json.loads, body.splitlines()))
+            value = {"commitOid": COMMIT, "commitUrl": f"{self.server.address}/{match[2]}/commit/{COMMIT}"}
         else:
             files = [{"rfilename": _entry(repository, one)["path"]} for one in repository.rglob("*") if one.is_file()]
             value = {"id": match[2], "sha": COMMIT, "siblings": files}

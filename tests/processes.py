@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -44,6 +45,10 @@ class Python:
 
     def is_running(self):
         return self._process.is_alive()
+
+    def kill(self):
+        os.killpg(self.pid, signal.SIGKILL)
+        self.finish(None)
 
     def finish(self, status=0):
         """Wait, expect a status unless that is None, and return all that it printed."""

@@ -115,7 +115,7 @@ def test_a_run_says_what_it_has_and_resumes_from_its_folder_alone(cli, plm_folde
         sum(step["seconds"] * step.get(name, 1) for step in steps[1:]) for name in ("tokens_per_second", "")
     )
     assert f"Tokens per second: {tokens / seconds:.0f}." in printed
-    assert evaluation["answers"][0].keys() == {"origin", "prediction", "expected"}
+    assert evaluation["answers"][0].keys() == {"origin", "question", "prediction", "expected"}
     assert (run / "model.safetensors").stat().st_mode == (run / "config.json").stat().st_mode
     (run / "training_state.json").unlink()
     shutil.rmtree(run / "checkpoint-2")

@@ -2,7 +2,6 @@
 
 import shutil
 import tarfile
-import threading
 from uuid import uuid4
 
 import datasets
@@ -10,32 +9,10 @@ import huggingface_hub.constants
 import pytest
 import yaml
 from helpers import read_jsonl, write_jsonl
-from huggingface_hub import HfFileSystem
-from mock_hub import MockHub
 
 from hf_plm import DataError, prepare_dataset, read_conversations, train
 
 ROWS = [{"question": "q", "answer": 6}, {"question": "r", "answer": 1.5}]
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with MockHub(tmp_path / "hub") as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        client = huggingface_hub.constants
-        monkeypatch.setattr(client, "ENDPOINT", server.address)
-        monkeypatch.setattr(
-            client, "HUGGINGFACE_CO_URL_TEMPLATE", server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(client, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.address)
-        # These two would go to other hosts.
-        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
-        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-        HfFileSystem.clear_instance_cache()
-        yield server
-        HfFileSystem.clear_instance_cache()
-        server.shutdown()
 
 
 @pytest.fixture

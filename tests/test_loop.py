@@ -230,14 +230,12 @@ def test_random_data_tries_the_worst_case_and_saves_nothing(cli, plm_folder, tmp
     assert "Peak memory: " in printed
     assert not (tmp_path / "run").exists()
     shapes = []
-    model.model.register_forward_pre_hook(
-        lambda _, args, kwargs: shapes.append((kwargs["input_ids"].shape[1], kwargs["pixel_values"].shape[1])),
-        with_kwargs=True,
-    )
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[1]))
+    model.model.vision_tower.register_forward_pre_hook(lambda _, args: shapes.append(len(args[0])))
     train(
         config(data="random", training_steps=1, max_tokens=1500, max_batch_tiles=300), model=model, processor=processor
     )
-    assert shapes == [(1500, 300)]
+    assert shapes == [1500, 300]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -250,8 +248,8 @@ def test_metas_datasets_yaml_mixes_by_weight(config, model, processor, media, tm
     }
     (tmp_path / "datasets.yaml").write_text(yaml.safe_dump(catalogue))
     tiles = []
-    model.model.vision_tower.register_forward_pre_hook(
-        lambda module, args: tiles.append(len(args[0]) * module.training)
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: tiles.append(int((args[0] == processor.image_token_id).sum()) / processor.tokens_per_tile)
     )
     options = {"streaming": True, "stream_buffer": 100} if streaming else {}
     mix = config(

@@ -78,7 +78,7 @@ def test_only_as_many_layers_recompute_as_must_and_the_result_is_the_same(config
 
 
 def test_without_max_memory_a_run_that_looks_too_large_is_only_warned_of(config, monkeypatch, caplog):
-    monkeypatch.setattr("hf_plm.tasks.conversation.free_memory", lambda device: 1000)
+    monkeypatch.setattr("hf_plm.tasks.conversation.run.free_memory", lambda device: 1000)
     assert train(config(training_steps=1)).steps == 1
     assert "The run needs an estimated" in caplog.text
 

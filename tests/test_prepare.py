@@ -209,13 +209,9 @@ def test_the_processor_round_trips_and_works_in_spawned_workers(tmp_path, proces
     torch.testing.assert_close(batch, collator(list(examples)))
 
 
-def test_mismatched_use_is_refused(processor, examples, data_file):
+def test_mismatched_use_is_refused(processor, examples):
     with pytest.raises(UsageError, match="another vocabulary, tile_size or pooling_ratio"):
         PLMCollator(replace(processor, pooling_ratio=1))([examples[0]])
-    with pytest.raises(UsageError, match="prepare_dataset first"):
-        PLMCollator(processor)([read_conversations(data_file)[0]])
-    with pytest.raises(DataError, match="read_conversations first"):
-        processor.encode_batch({"conversations": [turns("q", "a")]})
     with pytest.raises(UsageError, match="multiple of the patch size"):
         replace(processor, tile_size=50)
 

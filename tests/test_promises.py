@@ -54,7 +54,13 @@ def test_public_names_signatures_and_flags():
             del now[name]
     for entries in released.values():  # The one default that changed: it is now chosen from the memory.
         entries[:] = [re.sub("(activation.checkpointing)=False", r"\1=None", entry) for entry in entries]
-    assert now == released
+    assert now.keys() == released.keys()
+    for name, entries in released.items():  # What must be named may come in any order.
+        assert sorted(now[name], key=_named_last) == sorted(entries, key=_named_last), name
+
+
+def _named_last(entry):
+    return entry if entry.startswith("*") else ""
 
 
 def test_options_that_signatures_do_not_show(tmp_path):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import ROOT, assert_same_weights, read_jsonl, saved, turns, write_jsonl
+from helpers import ROOT, assert_same_weights, column, read_jsonl, saved, turns, write_jsonl
 from processes import Python, free_port, run_ranks
 from trainer_rank import run
 
@@ -24,10 +24,6 @@ def two_nodes(*program):
     launcher = ["-m", "torch.distributed.run", "--nnodes", 2, "--nproc-per-node", 1]
     launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return [[*launcher, "--node-rank", node, *program] for node in range(2)]
-
-
-def column(folder, name):
-    return [record[name] for record in read_jsonl(folder / "metrics.jsonl") if name in record]
 
 
 @pytest.fixture

@@ -1,14 +1,10 @@
 """`check` and `inspect`."""
 
-import base64
 import json
-import os
 import re
-import shutil
-import subprocess
-from urllib.parse import unquote
 
 import pytest
+from browser import measure
 from helpers import read_jsonl, turns, write_jsonl, write_video
 
 from hf_plm import PLMCollator
@@ -48,7 +44,8 @@ def test_a_clean_file_passes_with_the_collators_counts_and_needs_no_weights(
     for item in report["lengths"]:
         assert item["rows"] == sum(item["low"] <= length <= item["high"] for length in examples["length"])
     shared = PLMCollator(processor, packing=True).pack(list(examples), share_prefix=True)
-    assert report["share_prefix"]["tokens"] == shared.num_tokens < total
+    repeated = sum(examples[row]["pixel_values"]["prefix_length"] for row in (5, 8, 10))  # the rows of a picture seen
+    assert shared.num_tokens <= report["share_prefix"]["tokens"] == total - repeated < total
     assert "No errors." in cli("check", data_file, "--model", tmp_path)
 
 
@@ -120,43 +117,17 @@ def test_the_page_is_self_contained(page):
     assert "left: 25.0%; top: 20.0%; width: 50.0%; height: 50.0%" in html
 
 
-MEASURE = """<iframe src="page.html" width="1100" height="900" onload="
-const page = contentDocument, all = selector => [...page.querySelectorAll(selector)];
-const [box, picture] = ['.box', 'img'].map(selector => all(selector)[0].getBoundingClientRect());
-document.body.textContent = btoa(encodeURIComponent(JSON.stringify({
+MEASURE = """{
   title: page.title, injected: all('script, b, .tokens img').length, pictures: all('img').map(one => one.naturalWidth),
   cells: all('.grid i').length, bars: all('.bar').length,
   labelled: all('.sample .labelled.text').map(one => one.textContent),
-  box: [(box.left - picture.left) / picture.width, box.height / picture.height],
-  overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth})))"></iframe>"""
+  box: ((box, picture) => [(box.left - picture.left) / picture.width, box.height / picture.height])(
+    ...['.box', 'img'].map(selector => all(selector)[0].getBoundingClientRect())),
+  overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth}"""
 
 
 def test_the_page_in_a_browser(page):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        pytest.skip("no Chromium on the PATH")
-    page.with_name("measure.html").write_text(MEASURE)
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-    ]
-    flags += [
-        "--allow-file-access-from-files",
-        f"--user-data-dir={page.with_name('profile')}",
-        *["--no-sandbox"] * (os.geteuid() == 0),
-    ]
-    dom = subprocess.run(
-        [browser, *flags, "--dump-dom", page.with_name("measure.html").as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    ).stdout
-    seen = json.loads(unquote(base64.b64decode(re.search("<body>([^<]*)", dom)[1])))
+    seen = measure(page, MEASURE)
     assert seen["title"].endswith("<b>rows.jsonl")
     assert (seen["injected"], seen["overflows"], seen["cells"]) == (0, False, 4)
     assert seen["pictures"] == [160, 50, 160, 64, 64, 64, 64]

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_weights, read_jsonl, saved, weights_in
+from helpers import ROOT, assert_same_weights, column, saved, weights_in
 from processes import run_ranks
 from torch.distributed.checkpoint import FileSystemReader
 from trainer_rank import run
@@ -18,10 +18,6 @@ CASES = {
     "half": {"precision": "fp16", "freeze": ["vision"]},
     "half_lora": {"precision": "bf16", "lora_rank": 2},
 }
-
-
-def column(folder, name):
-    return [record[name] for record in read_jsonl(folder / "metrics.jsonl") if name in record]
 
 
 def unfinished_copy(folder, name):

@@ -320,5 +320,5 @@ def test_bad_files_and_inputs_are_explained(tmp_path, llama3):
         PLMTokenizer.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="Input 1 is None"):
         llama3(["a", None])
-    with pytest.warns(UserWarning, match="add_eos"):
-        llama3.encode("a", add_eos=True)
+    with pytest.warns(UserWarning, match="add_end"):
+        llama3.encode("a", add_end=True)

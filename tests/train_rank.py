@@ -18,7 +18,8 @@ if __name__ == "__main__":
         held = {
             "frozen": sorted({str(one.dtype) for one in weights if not one.requires_grad}),
             "trained": sorted({str(one.dtype) for one in weights if one.requires_grad}),
-            "share": sum(one.to_local().numel() for one in weights) / sum(one.numel() for one in weights),
+            "share": sum((one.to_local() if config.fsdp else one).numel() for one in weights)
+            / sum(one.numel() for one in weights),
         }
         if os.environ["RANK"] == "0":
             Path(f"{file}.json").write_text(json.dumps(held))

@@ -38,6 +38,7 @@ class PLMCollator:
             Augmentation: a function from PIL picture to PIL picture, applied at each read before tiles are cut.
         for_generation (`bool`, *optional*, defaults to `False`):
             Give prompts without their last answers, padded on the left, for `model.generate` and `Seq2SeqTrainer`.
+            They have no `labels`, from which that would take a false loss. For `compute_metrics`, use `PLMTrainer`.
         media_root (`str` or `os.PathLike`, *optional*): Where raw rows' paths start; by default, the working folder.
         columns (`dict[str, str]`, *optional*): For raw rows, as in `read_conversations`.
         ignore_columns (`list[str]`, *optional*): For raw rows, as in `read_conversations`.
@@ -73,17 +74,15 @@ class PLMCollator:
 
         Returns:
             `dict`: `input_ids` and `labels`, with `attention_mask` or, if packed, `position_ids` and `use_cache`. If
-            there is media, `pixel_values` holds all rows' tiles as floats, of shape `(1, tiles, 3, size, size)`. With
-            `for_generation`, `labels` holds the answers that were left out, if every row has one.
+            there is media, `pixel_values` holds all rows' tiles as floats, of shape `(1, tiles, 3, size, size)`.
 
         Raises:
             `DataError`: If a row is bad, or a picture or video cannot be loaded.
         """
-        encoded = self.encode(examples)
-        batch = self.pack(encoded, seed=int(torch.randint(2**31, ())) if self.transform else 0)
+        batch = self.pack(examples, seed=int(torch.randint(2**31, ())) if self.transform else 0)
         if batch.errors:
             raise batch.errors[0]
-        inputs = self._prompts(batch, encoded) if self.for_generation else _with_labels(batch)
+        inputs = self._padded_on_the_left(batch) if self.for_generation else _with_labels(batch)
         if len(batch.tiles):
             inputs["pixel_values"] = pixels = self.processor.normalize(batch.tiles[batch.tile_index]).unsqueeze(0)
             share_or_explain(pixels)
@@ -142,20 +141,12 @@ class PLMCollator:
                 stacklevel=1,
             )
 
-    def _prompts(self, batch: PackedBatch, prompts: list[Example]) -> dict[str, torch.Tensor | bool]:
+    def _padded_on_the_left(self, batch: PackedBatch) -> dict[str, torch.Tensor | bool]:
         assert batch.attention_mask is not None
-        tokenizer, mask = self.processor.tokenizer, batch.attention_mask.flip(1)
-        ids = torch.full_like(mask, tokenizer.pad_token_id)
+        mask = batch.attention_mask.flip(1)
+        ids = torch.full_like(mask, self.processor.tokenizer.pad_token_id)
         ids[mask.bool()] = batch.input_ids[batch.attention_mask.bool()]
-        inputs: dict[str, torch.Tensor | bool] = {"input_ids": ids, "attention_mask": mask}
-        if prompts and all(prompt.answers for prompt in prompts):
-            answers = [
-                torch.tensor(tokenizer.encoder.encode(prompt.answers[0]), dtype=torch.long) for prompt in prompts
-            ]
-            inputs["labels"] = torch.nn.utils.rnn.pad_sequence(answers, True, IGNORE_INDEX)
-            # Given labels, Seq2SeqTrainer also asks the model for a loss, which a prompt does not have.
-            inputs["shift_labels"] = torch.full_like(ids, IGNORE_INDEX)
-        return inputs
+        return {"input_ids": ids, "attention_mask": mask}
 
 
 def _with_labels(batch: PackedBatch) -> dict[str, torch.Tensor | bool]:

@@ -26,7 +26,6 @@ def prediction_record(answer: Answer, processor: PLMProcessor) -> JsonDict:
         "media": [_media_name(visual) for visual in prompt.visuals],
         "columns": RowColumns.from_json(prompt.row_columns).other_values,
         "stop_reason": completion.stop_reason,
-        "logprob": sum(completion.logprobs),
     }
     if prompt.visuals:
         texts = [completion.text, *prompt.answers[:1]]

@@ -20,7 +20,7 @@ from hf_plm.storage import JsonDict
 
 _GIVEN = ("prompts", "completions", "completion_ids", "answers")
 _TAKEN_NAMES = {"origin", "prompt", "prediction", "answers", "question", "media", "columns", "rows", "loss", "step"}
-_TAKEN_NAMES |= {"accuracy", "reward", "perplexity", "token_accuracy", "logprob", "baseline", "swapped", "groups"}
+_TAKEN_NAMES |= {"accuracy", "reward", "perplexity", "token_accuracy", "baseline", "swapped", "groups"}
 
 
 class Scorer:

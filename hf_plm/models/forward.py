@@ -63,6 +63,8 @@ def _own_attention(ids: torch.Tensor, **arguments: object) -> dict[str, object]:
 
 
 def _last_states(model: nn.Module, plm: PerceptionLMForConditionalGeneration, inputs: JsonDict) -> torch.Tensor:
+    if inputs.get("kv_cache"):  # Generation has no gradients to share, and is given whole weights.
+        return plm.model(**inputs, use_cache=False)[0].flatten(0, 1)
     # DDP, FSDP and peft work only if the call passes through them, and that call returns nothing but logits. So it is
     # asked for none of them, and the states are picked up on the way.
     states: list[torch.Tensor] = []

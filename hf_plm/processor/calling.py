@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from transformers import BatchFeature
+from transformers.processing_utils import ImagesKwargs, VideosKwargs
 
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.errors import DataError, UsageError, first_few, plural
@@ -52,12 +53,17 @@ def split_options(given: JsonDict) -> tuple[CallOptions, JsonDict]:
     }
     if not flat.pop("do_sample_frames", True):
         settings["max_frames"] = sys.maxsize
-    if unknown := sorted(flat.keys() - CallOptions.__dataclass_fields__.keys()):
+    unknown = sorted(flat.keys() - CallOptions.__dataclass_fields__.keys())
+    if of_pixels := [
+        name for name in unknown if name in {*ImagesKwargs.__annotations__, *VideosKwargs.__annotations__, "tile_size"}
+    ]:
         raise UsageError(
-            f"PLMProcessor takes no {first_few(unknown)}: it prepares pictures as training does. It takes "
-            f"{', '.join([*CallOptions.__dataclass_fields__, *STOCK_SETTINGS, 'do_sample_frames'])}."
+            f"PLMProcessor takes no {first_few(of_pixels)}: it prepares pictures as training does. A call may set "
+            f"{', '.join(STOCK_SETTINGS)} and do_sample_frames."
         )
-    return CallOptions(**flat), settings
+    if unknown:  # As in transformers, whose pipeline passes on what is meant for `generate`.
+        warnings.warn(f"The processor does not know the arguments {unknown}.", stacklevel=3)
+    return CallOptions(**{name: value for name, value in flat.items() if name not in unknown}), settings
 
 
 class FoldedInput(NamedTuple):

@@ -41,9 +41,7 @@ def print_check(report: JsonDict) -> None:
         )
         say(f"Shapes{_listed(report['shapes'], ': {}')}" if report["shapes"] else "")
         if report["pairs"]:
-            say(
-                f"{plural(report['pairs'], 'preference pair')}: --objective dpo uses both answers, and sft the chosen one."
-            )
+            say(f"{plural(report['pairs'], 'preference pair')}: dpo uses both answers, and sft the chosen one.")
         if report["unused_keys"]:
             say(describe_unused(report["unused_keys"]), "yellow")
     if report.get("lengths"):
@@ -82,7 +80,7 @@ def _print_lengths(say: _Printer, report: JsonDict) -> None:
     if tokens["total"]:
         shares = ", ".join(f"{tokens[name] / tokens['total']:.1%} {name}" for name in ("image", "prompt", "labelled"))
         say(f"\n{tokens['total']:,} tokens an epoch: {shares}")
-        say(f"--share-prefix would save {report['share_prefix']['saving']:.0%} of them.")
+        say(f"--share-prefix would save at least {report['share_prefix']['saving']:.0%} of them.")
     if not limit["rows_over"]:
         say(f"No row is over max_length {limit['max_length']}.")
         return

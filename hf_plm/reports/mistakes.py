@@ -32,8 +32,7 @@ def render_mistakes(
         return {"cards": shown, "total": len(rows)}
 
     def rank(row: int) -> list[float]:
-        """Among equally bad answers, those that the model was surest of come first."""
-        return [records[row][ranked_by], *(records[row][name] or 0 for name in estimates), -records[row]["logprob"]]
+        return [records[row][name] or 0 for name in estimates]
 
     gains = {row: gain for row, gain in enumerate(results.gains("baseline")) if gain}
     by_gain = sorted(gains, key=gains.__getitem__)

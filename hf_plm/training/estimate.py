@@ -147,7 +147,6 @@ class MemoryModel:
         in_tower = self._backward("vision", checkpointing.vision > 0)
         return [
             before + self._tower_forward(),
-            before + activations + weight_casts + 4 * self._pixels(),  # The normalized tiles outlast the forward pass.
             before + activations + weight_casts + self._head(),
             before + activations + weight_casts + table + self._backward("language", False),
             after_language + below_language + recomputed + spare_table + self._backward("language", recomputed > 0),

@@ -1,0 +1,155 @@
+"""Raw rows in `map`, the collator and `generate`; augmentation; and prompts for `Seq2SeqTrainer`."""
+
+import random
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_weights, cut_short, losses, read_jsonl, turns
+from PIL import Image, ImageEnhance
+from torchvision.transforms import v2
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
+
+from hf_plm import DataError, PLMCollator, UsageError, generate, prepare_dataset, read_conversations, train
+
+
+def assert_same_batches(processor, rows, expected, **options):
+    torch.testing.assert_close(PLMCollator(processor, **options)(list(rows)), PLMCollator(processor)(list(expected)))
+
+
+@pytest.fixture
+def table(media):
+    """As `load_dataset` gives a folder of pictures: they are decoded on reading, and the classes are numbers."""
+    paths = [str(media / name) for name in ("astronaut.jpg", "coffee.jpg")]
+    features = {
+        "image": datasets.Image(),
+        "q": datasets.Value("string"),
+        "answer": datasets.ClassLabel(names=["x", "y"]),
+    }
+    columns = {"image": paths, "q": ["Who?", "What?"], "answer": [0, 1]}
+    rows = [{"image": path, "question": q, "answer": a} for path, q, a in zip(paths, columns["q"], "xy", strict=True)]
+    return datasets.Dataset.from_dict(columns, datasets.Features(features)), rows
+
+
+def test_map_takes_raw_rows_from_every_kind_of_dataset(processor, table):
+    dataset, rows = table
+    expected, options = prepare_dataset(rows, processor), {"batched": True, "fn_kwargs": {"columns": {"question": "q"}}}
+    mapped = dataset.map(processor.encode_batch, **options)
+    assert_same_batches(processor, mapped, expected)
+    assert mapped[0]["pixel_values"]["data"] == b""  # The pictures stayed files.
+    assert_same_batches(
+        processor, datasets.DatasetDict(a=dataset).map(processor.encode_batch, **options)["a"], expected
+    )
+    named = dataset.remove_columns("answer").add_column("answer", ["x", "y"])
+    assert_same_batches(processor, named.to_iterable_dataset().map(processor.encode_batch, **options), expected)
+
+
+def test_map_and_the_collator_take_every_shape(processor, examples, data_file, media):
+    rows = read_jsonl(data_file)
+    assert_same_batches(processor, rows, examples, media_root=media)
+    assert_same_batches(processor, [*read_conversations(data_file).take(6), *examples.skip(6)], examples)
+    columns = {name: [row.get(name) for row in rows] for name in ("image", "video", "conversations")}
+    encoded = processor.encode_batch(columns, media_root=media)
+    assert (encoded["input_ids"], encoded["length"]) == (list(examples["input_ids"]), list(examples["length"]))
+
+
+def test_mistakes_with_raw_rows_are_named(model, processor, tmp_path):
+    rows = [{"question": "q", "answer": "a"}, {"question": "q", "answer": "a", "image": "gone.jpg"}]
+    with pytest.raises(DataError, match=r"row 2 of a batch: .*gone\.jpg"):
+        PLMCollator(processor)(rows)
+    with pytest.raises(UsageError, match="batched=True"):
+        datasets.Dataset.from_list(rows[:1]).map(processor.encode_batch)
+    with pytest.warns(UserWarning, match="not used: remark"):
+        PLMCollator(processor)([rows[0] | {"remark": "r"}])
+    arguments = {"max_steps": 1, "save_strategy": "no", "dataloader_pin_memory": False}
+    with pytest.raises(UsageError, match="remove_unused_columns=False"):
+        Trainer(model, TrainingArguments(tmp_path, **arguments), PLMCollator(processor), rows[:1]).train()
+    expected = model(**PLMCollator(processor)(rows[:1])).loss.item()
+    kept = TrainingArguments(tmp_path, remove_unused_columns=False, **arguments)
+    assert Trainer(model, kept, PLMCollator(processor), rows[:1]).train().training_loss == pytest.approx(expected)
+
+
+def test_generate_takes_bare_messages_lists_of_them_and_datasets(model, processor, table, examples, data_file, media):
+    dataset, rows = table
+    chats = [
+        [
+            {
+                "role": "user",
+                "content": [
+                    {"type": "image", "image": Image.open(row["image"])},
+                    {"type": "text", "text": row["question"]},
+                ],
+            }
+        ]
+        for row in rows
+    ]
+    expected = generate(model, processor, rows, max_new_tokens=4)
+    assert generate(model, processor, chats[0], max_new_tokens=4) == expected[:1]
+    assert generate(model, processor, chats, max_new_tokens=4) == expected
+    assert generate(model, processor, dataset, max_new_tokens=4, columns={"question": "q"}) == expected
+    from_file = generate(model, processor, read_jsonl(data_file), max_new_tokens=2, media_root=media)
+    assert generate(model, processor, examples, max_new_tokens=2) == from_file
+
+
+def jitter(picture):
+    """It draws on all three global generators."""
+    factor = random.random() + np.random.random() + torch.rand(()).item()
+    return ImageEnhance.Brightness(picture).enhance(factor)
+
+
+def test_a_transform_is_applied_at_each_read_before_tiling(processor, media):
+    row, path = {"question": "q", "answer": "a"}, media / "coffee.jpg"
+    mirrored = Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    assert_same_batches(processor, [row | {"image": path}], [row | {"image": mirrored}], transform=v2.functional.hflip)
+    collator = PLMCollator(processor, transform=jitter)
+    first, second = collator([row | {"image": path}] * 2)["pixel_values"][0].chunk(2)
+    assert not first.equal(second)
+    assert not first.equal(collator([row | {"image": path}])["pixel_values"][0])
+    with pytest.raises(UsageError, match="leave out ToTensor"):
+        PLMCollator(processor, transform=v2.functional.pil_to_tensor)([row | {"image": path}])
+
+
+def test_frames_and_rows_that_share_a_prefix_share_a_draw(processor, media):
+    still = [Image.open(media / "coffee.jpg")] * 3
+    collator = PLMCollator(processor, packing=True, transform=jitter)
+    rows = [{"video": still, "conversations": turns(question, "a")} for question in "qr"]
+    state = random.getstate()
+    assert (len(collator.pack(rows, share_prefix=True).tiles), len(collator.pack(rows).tiles)) == (1, 2)
+    assert random.getstate() == state
+
+
+def test_a_transform_with_boxes_draws_a_warning(processor, media):
+    row = {"image": media / "coffee.jpg", "question": "Where?", "answer": "<|bbox0|>", "bbox": [[1, 2, 30, 20]]}
+    with pytest.warns(UserWarning, match="boxes, which transform does not move"):
+        PLMCollator(processor, transform=jitter)([row])
+
+
+def test_a_run_with_a_transform_resumes_exactly_and_evaluates_without_it(config, data_file, tmp_path):
+    options = {"training_steps": 4, "save_every": 2, "micro_batch_size": 4, "eval_data": data_file, "sample_answers": 0}
+    train(config("whole", **options), transform=jitter)
+    train(config("cut", **options), transform=jitter)
+    cut_short(tmp_path / "cut", 2)
+    with pytest.raises(UsageError, match="having a transform was True"):
+        train(config("cut", **options, resume=True))
+    train(config("cut", **options | {"num_workers": 1}, resume=True), transform=jitter)
+    assert_same_weights(tmp_path / "whole", tmp_path / "cut")
+    frozen = options | {"learning_rate": 0, "training_steps": 1}
+    (_, plain, _), (*_, plain_held_out) = losses(train(config("plain", **frozen)).output_dir)
+    (_, changed, _), (*_, held_out) = losses(train(config("changed", **frozen), transform=jitter).output_dir)
+    assert (changed != plain, held_out) == (True, plain_held_out)
+
+
+def test_seq2seq_trainer_generates_from_prompts_that_hide_the_answer(model, processor, examples, tmp_path):
+    collator = PLMCollator(processor, for_generation=True)
+    batch = collator([examples[0], examples[1]])
+    assert batch["attention_mask"][1, 0] == 0 and batch["attention_mask"][:, -1].all()
+    assert all(text.endswith("assistant<|end_header_id|>\n\n") for text in processor.batch_decode(batch["input_ids"]))
+    assert collator([{"question": "q"}]).keys() == {"input_ids", "attention_mask"}
+    arguments = Seq2SeqTrainingArguments(
+        tmp_path, predict_with_generate=True, per_device_eval_batch_size=12, dataloader_pin_memory=False
+    )
+    output = Seq2SeqTrainer(model, arguments, collator, processing_class=processor).predict(examples, max_new_tokens=4)
+    width = collator(list(examples))["input_ids"].shape[1]
+    answers = processor.batch_decode(output.predictions[:, width:], skip_special_tokens=True)
+    assert answers == generate(model, processor, examples, max_new_tokens=4)
