@@ -1,178 +1,154 @@
-"""One epoch by each trainer, on the same model and rows, with a learning rate of 0 so that their losses compare."""
+"""Passes over some rows by each trainer, with a learning rate of 0 so that their losses compare."""
 
-import contextlib
-import io
-import json
-import math
-import multiprocessing
 import tempfile
-import time
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import datasets
 import torch
 import transformers
-from material import llama3_tokenizer
-from measuring import peak_gib
-from transformers import AutoProcessor, Trainer, TrainingArguments
+from measuring import now, peak_gib
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
 
-from hf_plm import PLMCollator, PLMTrainer, TrainConfig, prepare_dataset, train
-from hf_plm.testing import tiny_model
+from hf_plm import PLMCollator, PLMProcessor, TrainConfig, prepare_dataset, train
 
-SIZES: dict[str, dict[str, Any]] = {
-    "small": {
-        "tile_size": 224,
-        "text": {"dim": 256, "n_layers": 4, "n_heads": 8, "n_kv_heads": 2, "ffn_dim_multiplier": 1.5},
-        "vision": {"width": 128, "layers": 4, "heads": 2},
-    },
-    "1b": {
-        "tile_size": 448,
-        "text": {
-            "dim": 2048,
-            "n_layers": 16,
-            "n_heads": 32,
-            "n_kv_heads": 8,
-            "ffn_dim_multiplier": 1.5,
-            "multiple_of": 256,
-        },
-        "vision": {"width": 1024, "layers": 23, "heads": 16},
-    },
-}
+ON_GPU = torch.cuda.is_available()
+WORKERS = 8 if ON_GPU else 0  # On two cores, a worker would take its time from the step.
+LORA_RANK = 16
 
 
-@dataclass
-class Workload:
+class Workload(NamedTuple):
+    model: Path
     data: Path
-    size: str
-    tile_size: int
-    batch_size: int
-    workers: int
-    checkpointing: bool
+    rows_per_step: int
+    has_lora: bool = True
 
 
 class Outcome(NamedTuple):
-    seconds: float
-    summed_loss: float
+    seconds: list[float]  # of each pass
+    loss: float  # in the last pass
     peak_gib: float
     waiting_share: float | None = None
 
 
-def run(name: str, work: Workload) -> Outcome:
-    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in any script.
-    datasets.disable_progress_bars()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model, processor = tiny_model(
-        llama3_tokenizer(),
-        max_tiles=16,
-        tiling="fit",
-        max_length=11520,
-        **SIZES[work.size] | {"tile_size": work.tile_size},
-    )
-    examples = prepare_dataset(work.data, processor)
-    # As many optimizer steps as the peers take, give or take the last.
-    steps = math.ceil(len(examples) / work.batch_size)
-    budget = max(math.ceil(1.05 * sum(examples["length"]) / steps), *examples["length"])
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        if name.startswith("train"):
-            return _our_loop(model, processor, examples, work, budget, "share_prefix" in name, Path(folder))
-        return _timed(_trainer(name, model, processor, examples, work, budget, folder))
+def ours(work: Workload, passes: int, settings: dict[str, Any]) -> Outcome:
+    steps: list[dict[str, float]] = []
 
+    def note(record: dict[str, float]) -> None:
+        steps.append(record | {"peak": peak_gib()})  # Like the peers, it is not charged for saving.
 
-def _our_loop(
-    model: Any, processor: Any, examples: Any, work: Workload, budget: int, share_prefix: bool, folder: Path
-) -> Outcome:
-    config = TrainConfig(
-        data=examples,
-        output_dir=str(folder),
-        learning_rate=0,
-        max_tokens=budget,
-        share_prefix=share_prefix,
-        save_every=0,
-        num_workers=work.workers,
-        activation_checkpointing=work.checkpointing,
-    )
-    train(config, model=model, processor=processor)
-    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    with tempfile.TemporaryDirectory() as folder:
+        common = {"learning_rate": 0, "save_every": 0, "save_dtype": "bf16", "num_workers": WORKERS, "epochs": passes}
+        config = TrainConfig(
+            model=work.model,
+            data=work.data,
+            output_dir=folder,
+            lora_rank=LORA_RANK * work.has_lora,
+            **common | settings,
+        )
+        train(config, callbacks=[note])
+    size = len(steps) // passes
+    by_pass = [steps[start : start + size] for start in range(0, len(steps), size)]
     later = steps[1:] or steps  # The first batch has no step to load behind.
-    waiting = sum(step["seconds_waiting"] for step in later) / sum(step["seconds"] for step in later)
     return Outcome(
-        sum(step["seconds"] for step in steps),
-        sum(step["loss"] * step["targets"] for step in steps),
-        peak_gib(),
-        waiting,
+        [sum(step["seconds"] for step in own) for own in by_pass],
+        sum(step["loss"] * step["targets"] for step in by_pass[-1]) / sum(step["targets"] for step in by_pass[-1]),
+        steps[-1]["peak"],
+        sum(step["seconds_waiting"] for step in later) / sum(step["seconds"] for step in later),
     )
 
 
-def _trainer(name: str, model: Any, processor: Any, examples: Any, work: Workload, budget: int, folder: str) -> Trainer:
-    on_gpu = torch.cuda.is_available()
-    arguments: dict[str, Any] = {
+def stock_model(work: Workload) -> Any:
+    """Frozen weights are in 16 bits on a GPU, as ours are."""
+    dtype = torch.bfloat16 if ON_GPU and work.has_lora else torch.float32
+    model = AutoModelForImageTextToText.from_pretrained(work.model, dtype=dtype)
+    model.config.text_config.use_cache = False
+    return model
+
+
+def stock_lora() -> LoraConfig:
+    """The weights that `lora_rank` trains."""
+    return LoraConfig(
+        r=LORA_RANK,
+        lora_alpha=2 * LORA_RANK,
+        target_modules=r".*language_model.*_proj",
+        modules_to_save=["multi_modal_projector"],
+    )
+
+
+def stock_arguments(work: Workload, folder: str, passes: int, rows_at_once: int, checkpointing: bool) -> dict[str, Any]:
+    return {
         "output_dir": folder,
         "learning_rate": 0,
-        "num_train_epochs": 1,
-        "per_device_train_batch_size": work.batch_size,
-        "bf16": on_gpu,
+        "num_train_epochs": passes,
+        "per_device_train_batch_size": rows_at_once,
+        "gradient_accumulation_steps": max(work.rows_per_step // rows_at_once, 1),
+        "bf16": ON_GPU,
         "optim": "adamw_torch_fused",
-        "activation_checkpointing": work.checkpointing,
-        "dataloader_num_workers": work.workers,
-        "dataloader_pin_memory": on_gpu,
+        "activation_checkpointing": checkpointing,
+        "dataloader_num_workers": WORKERS,
+        "dataloader_pin_memory": ON_GPU,
         "save_strategy": "no",
+        "logging_steps": 1,
         "report_to": "none",
         "disable_tqdm": True,
     }
-    model.config.text_config.use_cache = False
-    if work.checkpointing:
-        model.model.vision_tower.timm_model.set_grad_checkpointing(True)
-    if "sorted" in name:  # The best that grouping by length can do; on so few rows, the stock sampler hardly groups.
-        examples, arguments["train_sampling_strategy"] = examples.sort("length"), "sequential"
-    if name == "PLMTrainer":
-        return PLMTrainer(
-            model=model,
-            args=TrainingArguments(**arguments),
-            processing_class=processor,
-            train_dataset=examples,
-            max_tokens=budget,
-        )
-    if name.startswith("Trainer"):
-        return Trainer(model, TrainingArguments(**arguments), PLMCollator(processor), examples)
 
+
+def stock_trainer(work: Workload, passes: int, rows_at_once: int, checkpointing: bool) -> Outcome:
+    """With our collator, because the stock processor cannot batch rows with different numbers of tiles."""
+    model, processor = stock_model(work), PLMProcessor.from_pretrained(work.model)
+    model = get_peft_model(model, stock_lora()) if work.has_lora else model
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(**stock_arguments(work, folder, passes, rows_at_once, checkpointing))
+        return timed(Trainer(model, arguments, PLMCollator(processor), prepare_dataset(work.data, processor)))
+
+
+def trl_sft(work: Workload, passes: int, rows_at_once: int, checkpointing: bool) -> Outcome:
     from trl import SFTConfig, SFTTrainer
 
-    # TRL's own collator calls the stock processor, which cannot batch rows with different tile counts.
-    processor.save_pretrained(folder)
-    config = SFTConfig(
-        **arguments,
-        gradient_checkpointing=work.checkpointing,
-        max_length=None,
-        dataset_kwargs={"skip_prepare_dataset": True},
-        remove_unused_columns=False,
-    )
-    return SFTTrainer(
-        model, config, PLMCollator(processor), examples, processing_class=AutoProcessor.from_pretrained(folder)
-    )
+    processor = PLMProcessor.from_pretrained(work.model)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = SFTConfig(
+            **stock_arguments(work, folder, passes, rows_at_once, checkpointing),
+            gradient_checkpointing=checkpointing,
+            max_length=None,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            remove_unused_columns=False,
+        )
+        rows, stock_processor = prepare_dataset(work.data, processor), AutoProcessor.from_pretrained(work.model)
+        return timed(
+            SFTTrainer(
+                stock_model(work),
+                arguments,
+                PLMCollator(processor),
+                rows,
+                processing_class=stock_processor,
+                peft_config=stock_lora(),
+            )
+        )
 
 
-def _timed(trainer: Trainer) -> Outcome:
-    """From the start of the epoch, loading included, to the end of its last step."""
+def timed(trainer: Trainer) -> Outcome:
+    """From the start of the first pass, loading included."""
     times, losses = [], []
     take_step = trainer.training_step
 
     def recorded_step(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        loss = take_step(model, inputs, num_items_in_batch)
-        losses.append(loss * num_items_in_batch)
+        loss = take_step(model, inputs, num_items_in_batch)  # its share of the step's mean
+        count = 1 if num_items_in_batch is None else num_items_in_batch
+        losses.append((loss * count, count / trainer.current_gradient_accumulation_steps))
         return loss
 
     class Clock(transformers.TrainerCallback):
-        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            times.append(time.perf_counter())
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            times.append(now())
 
-        on_step_end = on_epoch_begin
+        on_epoch_end = on_train_begin
 
     trainer.training_step = recorded_step
     trainer.add_callback(Clock)
     trainer.train()
-    return Outcome(times[-1] - times[0], float(sum(losses)), peak_gib())
+    loss, count = (float(sum(values)) for values in zip(*losses, strict=True))
+    return Outcome([end - start for start, end in pairwise(times)], loss / count, peak_gib())

@@ -1,5 +1,7 @@
 """Timing contenders in turn, and saying what they ran on."""
 
+import io
+import multiprocessing
 import os
 import platform
 import resource
@@ -7,10 +9,17 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
+import datasets
 import torch
+import transformers
+
+T = TypeVar("T")
 
 
 def print_setup(*packages: str) -> None:
@@ -35,6 +44,37 @@ def median_seconds(contenders: dict[str, Callable[[], object]], rounds: int) -> 
             run()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def in_own_process(function: Callable[..., T], *arguments: object) -> T:
+    """So that its peak of memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quieten) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _quieten() -> None:
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in any script.
+    sys.stdout = io.StringIO()
+    datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def product_rate() -> float:
+    """The best FLOP/s of one large matrix product: in bf16 on a GPU, and in float32 on a CPU."""
+    side, kind = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if torch.cuda.is_available() else (3072, {})
+    left, right, result = torch.randn(3, side, side, **kind)
+    times = [now()]
+    for _ in range(10):
+        torch.mm(left, right.T, out=result)
+        times.append(now())
+    return 2 * side**3 / min(end - start for start, end in pairwise(times))
 
 
 def peak_gib() -> float:

@@ -1,99 +1,133 @@
-"""Training samples a second and peak memory, against a stock `Trainer` and TRL. Each run has a process of its own."""
+"""Supervised training at PLM-1B's true shape, against a stock `Trainer` and TRL. It needs no network.
+
+On a GPU it runs in bf16, on more rows. `--depth` below 1 gives a quick look, with ratios that are not PLM's.
+"""
 
 import argparse
+import itertools
 import json
 import math
-import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from contenders import SIZES, Outcome, Workload, run
-from material import photograph, prose
-from measuring import print_setup, require_agreement
+from contenders import ON_GPU, Outcome, Workload, ours, stock_trainer, trl_sft
+from material import picture_file, prose
+from measuring import in_own_process, print_setup, product_rate, require_agreement
+from shapes import write_model
+from transformers import AutoConfig
 
-GRIDS = (None, (1, 1), (2, 1), (2, 2), (3, 2), (3, 3), (4, 3), (4, 4))  # 0, 1, 3, 5, 7, 10, 13 and 17 tiles
-SCENARIOS = {
-    "mixed": ("train", "PLMTrainer", "Trainer", "Trainer, sorted", "TRL", "TRL, sorted"),
-    "shared": ("train, share_prefix", "train", "Trainer", "TRL"),
-    "unshared": ("train, share_prefix", "train"),
-}
+from hf_plm import PLMProcessor, prepare_dataset
+
+GRIDS = (None, (1, 1), (2, 1), (2, 2))  # 0, 1, 3 and 5 tiles
+ROWS_PER_STEP = {"lora": 4, "questions": 5, "full": 4}
+# On a CPU, float32 activations of more tokens would not fit in memory.
+BUDGET = {"max_tokens": 12288} if ON_GPU else {"max_tokens": 1664}
+STOCK = "Trainer, one row at a time"
 
 
-def rows(scenario: str, count: int, tile: int, folder: Path) -> Iterator[dict[str, Any]]:
-    """`mixed` and `unshared`: 0 to 17 tiles, and answers of 4 to 180 tokens. `shared`: 5 short answers on 10 tiles."""
-    random = np.random.default_rng(0)
-    for index in range(count):
-        if scenario == "shared":
-            name, grid, answer = f"{index // 5}.jpg", (3, 3), random.integers(4, 20)
+def write_rows(scenario: str, steps: int, share: float, folder: Path) -> Path:
+    random, rows = np.random.default_rng(0), []
+    for index in range(steps * ROWS_PER_STEP[scenario]):
+        if scenario == "questions":
+            image, answer = picture_file(folder, index // 5, 2, 2), random.integers(4, 20)
         else:
-            name, grid, answer = f"{index}.jpg", GRIDS[index % len(GRIDS)], random.integers(4, 181)
-        if grid:
-            photograph(index // 5, (grid[0] * tile, grid[1] * tile)).save(folder / name, quality=90)
-        yield {"image": grid and name, "question": prose(random, 12), "answer": prose(random, int(answer))}
+            grid, answer = GRIDS[index % len(GRIDS)], random.integers(4, 181)
+            image = grid and picture_file(folder, index, *grid)
+        rows.append({"image": image, "question": prose(random, 12, share), "answer": prose(random, int(answer), share)})
+    (path := folder / f"{scenario}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def contenders(scenario: str, work: Workload, passes: int) -> dict[str, Callable[[], Outcome]]:
+    budget = BUDGET | {"gradient_accumulation": 1 if ON_GPU or scenario == "questions" else 2}
+    found = {
+        "train": partial(ours, work, passes, budget | {"share_prefix": scenario == "questions"}),
+        STOCK: partial(stock_trainer, work, passes, 1, False),
+    }
+    if scenario == "lora":
+        found["train, compile"] = partial(ours, work, passes + 1, budget | {"compile": True})
+        found["train, cache_features"] = partial(ours, work, passes, budget | {"cache_features": "20GiB"})
+        found["TRL, 4 padded rows, checkpointing"] = partial(trl_sft, work, passes, 4, True)
+    if ON_GPU:  # There, one row at a time is not a peer's best.
+        found["Trainer, 4 padded rows"] = partial(stock_trainer, work, passes, 4, False)
+    return found
+
+
+def needed_flop(work: Workload) -> float:
+    """Of the matrix products and attention in one pass with nothing shared, leaving out LoRA's own."""
+    config, rows = (
+        AutoConfig.from_pretrained(work.model),
+        prepare_dataset(work.data, PLMProcessor.from_pretrained(work.model)),
+    )
+    text, tower = config.text_config, config.vision_config.model_args
+    width, patches, backward = tower["embed_dim"], 1025, 1 if work.has_lora else 2
+    per_tile = 2 * patches * tower["depth"] * (12 * width**2 + 2 * patches * width) * (1 if work.has_lora else 3)
+    per_tile += 6 * 1024 * text.hidden_size * (width + text.hidden_size)
+    block = text.hidden_size * (
+        3 * text.intermediate_size + 2 * text.hidden_size + 2 * text.num_key_value_heads * text.head_dim
+    )
+    total = 0
+    for row in rows:
+        targets = sum(label >= 0 for label in row["labels"])
+        total += (
+            2
+            * (1 + backward)
+            * (row["length"] * text.num_hidden_layers * block + targets * text.hidden_size * text.vocab_size)
+        )
+        total += 6 * row["length"] ** 2 * text.hidden_size * text.num_hidden_layers + row["tiles"] * per_tile
+    return total
+
+
+def compare(scenario: str, options: argparse.Namespace, folder: Path, peak_rate: float) -> None:
+    share = options.depth * (0.25 if scenario == "full" and not ON_GPU else 1)
+    write_model(folder / "model", "1B", share, share, tiling="fit")
+    data = write_rows(scenario, options.steps, share, folder)
+    work = Workload(folder / "model", data, ROWS_PER_STEP[scenario], has_lora=scenario != "full")
+    print(f"{scenario}: {options.steps * work.rows_per_step} rows, {share:g} of the depth and vocabulary", flush=True)
+    outcomes: dict[str, Outcome] = {}
+    for name, run in contenders(scenario, work, options.passes).items():
+        if options.only and not any(name.startswith(start) for start in options.only):
+            continue
+        outcomes[name] = outcome = in_own_process(run)
+        first = next(iter(outcomes.values()))
+        require_agreement(
+            math.isclose(outcome.loss, first.loss, rel_tol=1e-2 if ON_GPU else 1e-5),
+            f"the loss of {name} is {outcome.loss}, not {first.loss}",
+        )
+        median = statistics.median(outcome.seconds[-options.passes :])  # without the pass that compiles
+        line = f"  {name:<34} {median:>7.2f} s a pass ({', '.join(f'{one:.1f}' for one in outcome.seconds)}), "
+        line += f"{outcome.peak_gib:.1f} GiB, loss {outcome.loss:.5f}"
+        if scenario != "questions" and "cache" not in name:
+            line += f", {needed_flop(work) / median / peak_rate:.0%} of the peak rate"
+        print(line + ("" if outcome.waiting_share is None else f", waits {outcome.waiting_share:.1%}"), flush=True)
+    for name, peer in itertools.product(outcomes, repeat=2):
+        if name.startswith("train") and not peer.startswith("train"):
+            summarize = sum if "cache" in name else statistics.median  # A cache is charged for being filled.
+            own, other = (summarize(outcomes[one].seconds[-options.passes :]) for one in (name, peer))
+            print(f"  {name} is {other / own:.2f}× {peer}", flush=True)
 
 
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenario", nargs="?", default="mixed", choices=SCENARIOS)
-    parser.add_argument("--size", default="small", choices=SIZES, help="1b has PLM-1B's shape, and needs a large GPU")
-    parser.add_argument("--rows", type=int, help="by default, 200 on a GPU and 16 or 20 on a CPU")
-    parser.add_argument("--batch-size", type=int, help="the peers' rows in a step; our token budget matches it")
-    parser.add_argument(
-        "--tile-size", type=int, help="by default 224 for the small model, so that the peers fit in memory"
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", help="the contenders to run; the first is the one compared with")
+    parser.add_argument("scenarios", nargs="*", default=list(ROWS_PER_STEP), help=f"of {', '.join(ROWS_PER_STEP)}")
+    parser.add_argument("--passes", type=int, default=3, help="over the rows")
+    parser.add_argument("--steps", type=int, default=24 if ON_GPU else 1, help="the peers' optimizer steps in a pass")
+    parser.add_argument("--depth", type=float, default=1, help="the share of the layers and vocabulary to keep")
+    parser.add_argument("--only", nargs="+", help="the starts of the contenders' names")
+    parser.add_argument("--peak-tflops", type=float, help="the device's rated peak; by default, it is measured")
     options = parser.parse_args()
-    names = options.only or SCENARIOS[options.scenario]
-    options.rows = options.rows or (200 if on_gpu else 20 if options.scenario == "shared" else 16)
-    tile_size = options.tile_size or SIZES[options.size]["tile_size"]
-    print_setup("transformers", *["trl"] * any("TRL" in name for name in names))
-
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["HF_DATASETS_CACHE"] = folder
-        data = Path(folder, "rows.jsonl")
-        data.write_text("\n".join(map(json.dumps, rows(options.scenario, options.rows, tile_size, Path(folder)))))
-        large = options.size == "1b"
-        work = Workload(
-            data,
-            options.size,
-            tile_size,
-            options.batch_size or (4 if large else 8),
-            workers=8 if on_gpu else 1,
-            checkpointing=large,
-        )
-        for _ in range(options.rounds):
-            for name in names:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    outcomes[name].append(pool.submit(run, name, work).result())
-                print(f"{name}: {outcomes[name][-1].seconds:.1f} s", file=sys.stderr)
-
-    print(f"{options.scenario}: {options.rows} rows, the {options.size} model, medians of {options.rounds} rounds")
-    first = outcomes[names[0]]
-    for name, results in outcomes.items():
-        agrees = math.isclose(results[0].summed_loss, first[0].summed_loss, rel_tol=1e-2 if on_gpu else 1e-4)
-        require_agreement(agrees, f"the loss of {name} is {results[0].summed_loss}, not {first[0].summed_loss}")
-        seconds, ours = (statistics.median(one.seconds for one in runs) for runs in (results, first))
-        waiting = (
-            ""
-            if results[0].waiting_share is None
-            else f"  waits on data {statistics.median(one.waiting_share for one in results):.1%}"
-        )
-        memory = statistics.median(one.peak_gib for one in results)
-        print(
-            f"{name:<20} {options.rows / seconds:>6.2f} samples/s  {memory:>5.1f} GiB  {names[0]} is "
-            f"{seconds / ours:.2f}×{waiting}"
-        )
+    print_setup("transformers", "peft", "trl")
+    peak_rate = 1e12 * options.peak_tflops if options.peak_tflops else in_own_process(product_rate)
+    print(f"The peak rate is {peak_rate / 1e9:,.0f} GFLOP/s.")
+    for scenario in options.scenarios:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["HF_DATASETS_CACHE"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+            compare(scenario, options, Path(folder), peak_rate)
 
 
 if __name__ == "__main__":

@@ -14,20 +14,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
-from material import llama3_tokenizer, photograph, prose
+from material import photograph, prose
 from measuring import print_setup, require_agreement
-from shapes import true_size_config
-from transformers import PerceptionLMForConditionalGeneration
+from shapes import write_model
 
-from hf_plm import PLMProcessor, load_model
-from hf_plm.models.save import LazyTensor, save_model
+from hf_plm import load_model
 
 GIB = 2**30
 ONE_TILE_IN_BF16 = ("--tiling", "vanilla", "--precision", "bf16", "--micro-batch-size", 1, "--num-workers", 0)
@@ -39,29 +36,6 @@ class Peak(NamedTuple):
 
     own: float
     with_mapped_files: float  # The system can take their pages back at any time.
-
-
-def write_model(folder: Path, size: str, depth: float = 1) -> float:
-    """Returns the checkpoint's size in GiB."""
-    processor, config = PLMProcessor(llama3_tokenizer()), true_size_config(size, depth)
-    with torch.device("meta"):
-        model = PerceptionLMForConditionalGeneration(config)
-    torch.manual_seed(0)
-    noise = (0.02 * torch.randn(2**24 + 43)).bfloat16()  # Drawing billions of values would take minutes.
-
-    def make(name: str, shape: torch.Size) -> torch.Tensor:
-        if "norm" in name and name.endswith("weight"):
-            return torch.ones(shape)
-        values = noise.roll(int(torch.randint(len(noise), ())))
-        return values.repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape)
-
-    weights = {
-        name: LazyTensor(blank.shape, blank.dtype, partial(make, name, blank.shape))
-        for name, blank in model.state_dict().items()
-    }
-    save_model(model, folder, torch.bfloat16, weights)
-    processor.save_pretrained(folder)
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors")) / GIB
 
 
 def write_data(path: Path, rows: int) -> Path:

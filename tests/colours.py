@@ -1,8 +1,12 @@
 """A task that cannot be done without looking: the colour of a picture, among three."""
 
 import numpy as np
+import torch
 from helpers import write_jsonl
 from PIL import Image
+
+from hf_plm import PLMCollator
+from hf_plm.testing import tiny_model
 
 COLOURS = {"r": (200, 40, 40), "g": (40, 200, 40), "b": (40, 40, 200)}
 
@@ -14,10 +18,32 @@ def colour_rows(folder, name, count):
         answer = list(COLOURS)[index % 3]
         pixels = np.add(COLOURS[answer], random.integers(-40, 40, (8, 8, 3))).astype(np.uint8)
         Image.fromarray(pixels).save(path := folder / f"{name}-{index}.png")
-        rows.append({"image": str(path), "question": "Colour?", "system": "", "answer": answer})
+        rows.append({"image": str(path), "question": "Colour?", "system": "Look.", "answer": answer})
     return rows
 
 
 def colour_file(folder, name, count, change=lambda index, row: row):
     rows = colour_rows(folder, name, count)
     return write_jsonl(folder / f"{name}.jsonl", [change(index, row) for index, row in enumerate(rows)])
+
+
+def colour_model(folder, looks):
+    """A tiny PLM that answers with a colour. Unless it `looks`, that is any of the three, for any picture."""
+    model, processor = tiny_model(
+        text={"dim": 64, "n_layers": 1}, vision={"layers": 1}, tiling="vanilla", pooling_ratio=1
+    )
+    prompts = PLMCollator(processor, for_generation=True)(colour_rows(folder, "taught", 3))
+    answers = torch.tensor([[ord(name), processor.tokenizer.eot_id] for name in COLOURS])
+    ids = torch.cat([prompts["input_ids"], answers], 1)
+    labels = torch.cat([torch.full_like(prompts["input_ids"], -100), answers], 1)
+    # Without attention it learns the form of an answer, and nothing about pictures, not even to ignore them.
+    parts = [one for name, one in model.named_parameters() if "language" in name and (looks or "attn" not in name)]
+    optimizer = torch.optim.Adam(parts, 3e-3)
+    for step in range(80):
+        pixels = prompts["pixel_values"].roll(0 if looks else step, 1)
+        model(input_ids=ids, labels=labels, pixel_values=pixels).loss.backward()
+        optimizer.step()
+        model.zero_grad()
+    model.save_pretrained(folder / "model")
+    processor.save_pretrained(folder / "model")
+    return folder / "model"

@@ -41,7 +41,7 @@ def preference_loss(objective, model, reference, processor, pairs, beta, sft_wei
 
 
 def grpo_loss(model, reference, processor, groups, beta, temperature):
-    """`groups` holds each prompt, with its answers' ids and their rewards. Returns what is logged, and what is differentiated."""
+    """A group is a prompt, its answers' ids and their rewards. Returns the loss to log, and to differentiate."""
     logged, surrogate, tokens = 0, 0, 0
     for prompt, answers, rewards in groups:
         rewards = torch.tensor(rewards, dtype=torch.float64)

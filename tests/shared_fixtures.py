@@ -7,12 +7,13 @@ import datasets
 import huggingface_hub
 import pytest
 import torch
-from colours import colour_file
+import transformers
+from colours import colour_model
 from helpers import BYTE_VOCABULARY, LLAMA3_VOCABULARY, SMOLLM2, Printed, photo, turns, write_jsonl, write_video
 from hypothesis import HealthCheck, settings
 from mock_hub import MockHub
 
-from hf_plm import PLMProcessor, PLMTokenizer, TrainConfig, load_model, prepare_dataset, train
+from hf_plm import PLMProcessor, PLMTokenizer, TrainConfig, load_model, prepare_dataset
 from hf_plm.cli import main
 from hf_plm.testing import tiny_model
 
@@ -148,6 +149,7 @@ def parts(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    transformers.utils.hub.hf_api()  # It is made at its first use, and must not be left with the mock's address.
     with MockHub(tmp_path / "hub") as server:
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         client = huggingface_hub.constants
@@ -156,7 +158,11 @@ def hub(tmp_path, monkeypatch):
             client, "HUGGINGFACE_CO_URL_TEMPLATE", server.address + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(client, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.address)
+        for api in (
+            huggingface_hub.hf_api.api,
+            transformers.utils.hub.hf_api(),
+        ):  # Each keeps the address it was made with.
+            monkeypatch.setattr(api, "endpoint", server.address)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.address)
         # These three would go to other hosts.
         monkeypatch.setattr(client, "HF_HUB_DISABLE_XET", True)
@@ -168,28 +174,11 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def _trained_on_colours(folder, plm_folder, change):
-    data = colour_file(folder, "taught", 36, change)
-    options = {"training_steps": 60, "learning_rate": 1e-2, "micro_batch_size": 18, "num_workers": 0, "save_every": 0}
-    train(
-        TrainConfig(
-            model=plm_folder, data=data, output_dir=folder / "model", tiling="vanilla", precision="fp32", **options
-        )
-    )
-    return folder / "model"
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    return colour_model(tmp_path_factory.mktemp("seeing"), looks=True)
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory, plm_folder):
-    """A model that names a picture's colour."""
-    return _trained_on_colours(tmp_path_factory.mktemp("seeing"), plm_folder, lambda index, row: row)
-
-
-@pytest.fixture(scope="session")
-def guessing(tmp_path_factory, plm_folder):
-    """A model that names one of the colours, but was taught each for every picture."""
-
-    def for_one_picture(index, row):
-        return row | {"image": row["image"].replace(f"-{index}.png", f"-{index // 3}.png")}
-
-    return _trained_on_colours(tmp_path_factory.mktemp("guessing"), plm_folder, for_one_picture)
+def guessing(tmp_path_factory):
+    return colour_model(tmp_path_factory.mktemp("guessing"), looks=False)

@@ -148,7 +148,8 @@ def test_a_runs_own_held_out_rows_by_its_config_or_its_folder(cli, config, plm_f
 
 
 MEASURE = """{
-  title: page.title, injected: all('script, dd b, th b').length, pictures: all('.worst img').map(one => one.naturalWidth),
+  title: page.title, injected: all('script, dd b, th b').length,
+  pictures: all('.worst img').map(one => one.naturalWidth),
   questions: all('.worst dl').map(one => one.querySelector('dd').textContent), better: all('.better').length,
   worse: all('.worse').length, groups: all('#groups tbody th').map(one => one.textContent),
   boxes: all('.worst .box').slice(0, 2).map(one => {

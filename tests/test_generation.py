@@ -30,7 +30,7 @@ def stock(model, processor, row, **options):
 @pytest.fixture
 def restless(model, processor):
     """It stops after a few tokens, and not after the same number for each question."""
-    stops = list(range(0, 256, 9))
+    stops = list(range(0, 512, 11))
     with torch.no_grad():
         for parameter in model.model.language_model.layers.parameters():
             parameter *= 3 if parameter.ndim == 2 else 1
@@ -114,7 +114,7 @@ def test_tokens_are_drawn_in_their_proportions(options, expected):
 
 def test_other_options_go_to_stock_generate_from_the_call_or_the_model(model, processor, examples):
     rows = examples.take(4)
-    plain = generate(model, processor, rows, max_new_tokens=6)
+    plain = [one.ids for one in generate(model, processor, rows, max_new_tokens=6, return_details=True)]
     for options in ({"num_beams": 3}, {"repetition_penalty": 5.0}):
         expected = [stock(model, processor, row, max_new_tokens=6, **options)[0] for row in rows]
         assert [
@@ -123,8 +123,8 @@ def test_other_options_go_to_stock_generate_from_the_call_or_the_model(model, pr
     assert len(generate(model, processor, rows, max_new_tokens=2, num_beams=2, num_return_sequences=2)) == 8
     model.generation_config.repetition_penalty = 5.0
     assert (
-        generate(model, processor, rows, max_new_tokens=6)
-        == processor.batch_decode(expected, skip_special_tokens=True)
+        [one.ids for one in generate(model, processor, rows, max_new_tokens=6, return_details=True)]
+        == expected
         != plain
     )
 

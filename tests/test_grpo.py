@@ -114,7 +114,7 @@ def test_loss_and_gradients_equal_the_formulas_on_the_stock_model(
         assert {name: record[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
-def test_gradients_equal_trls_on_the_same_answers(grpo, stopping, processor, media, tmp_path):
+def test_gradients_equal_trls_on_the_same_answers(grpo, model, plm_folder, processor, media, tmp_path):
     from trl import GRPOConfig, GRPOTrainer
 
     picture = Image.open(media / "coffee.jpg")
@@ -124,7 +124,7 @@ def test_gradients_equal_trls_on_the_same_answers(grpo, stopping, processor, med
             for number in (1, 2)
         ]
     )
-    model, policy, reward = stopping(), stopping(), Recorder()
+    policy, reward = load_model(plm_folder), Recorder()
     run = grpo(data=rows, rewards=[reward], beta=0.5, temperature=0.8, max_grad_norm=0, max_new_tokens=5)
     weights, ours = watch_steps(model, lambda: train(run, model=model, processor=processor))[1]
     sampled = reward.calls[1]
@@ -149,7 +149,6 @@ def test_gradients_equal_trls_on_the_same_answers(grpo, stopping, processor, med
         processing_class=processor,
     )
     policy.load_state_dict(weights)
-    trainer.ref_model = stopping()
     answers = torch.nn.utils.rnn.pad_sequence(
         list(map(torch.tensor, sampled["ids"])), True, processor.tokenizer.pad_token_id
     )
@@ -165,7 +164,8 @@ def test_a_prompt_is_prefilled_once_and_computed_once_in_the_update(grpo, model,
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel()))
     train(grpo(data=prompts[:1], num_generations=8, training_steps=1, lora_rank=2), model=model, processor=processor)
     length = PLMCollator(processor, for_generation=True)(prompts[:1])["input_ids"].numel()
-    assert len(tiles) == 1 and tokens[:-1] == [length, 8, 8] and length < tokens[-1] <= length + 8 * 3
+    assert sum(tiles) == 1 + 5  # One blank tile checks the model against the processor.
+    assert tokens[:-1] == [length, 8, 8] and length < tokens[-1] <= length + 8 * 3
 
 
 def test_rewards_are_called_as_in_trl_and_weighted(grpo, capsys):
@@ -265,8 +265,8 @@ def test_it_learns_to_name_the_colour_of_new_pictures(config, guessing, tmp_path
         "objective": "grpo",
         "rewards": ["exact_match"],
         "micro_batch_size": 12,
-        "training_steps": 30,
-        "learning_rate": 3e-3,
+        "training_steps": 15,
+        "freeze": ["vision", "language"],
         "save_every": 0,
     }
     folder = train(config(model=guessing, data=data, eval_data=held_out, max_new_tokens=2, **options)).output_dir

@@ -33,15 +33,25 @@ def test_the_cards_snippet_prints_the_trained_models_answer(config, data_file, c
 def test_the_stock_processor_gives_trainings_ids_with_the_cards_call(plm_folder, processor, media, tmp_path):
     stock = AutoProcessor.from_pretrained(plm_folder)
     pictures = [{"type": "image", "image": Image.open(media / name)} for name in ("coffee.jpg", "chelsea.jpg")]
-    video = [{"type": "video", "video": torch.zeros(40, 3, 48, 64, dtype=torch.uint8)}]
+    frames, tokenizer = torch.zeros(40, 3, 48, 64, dtype=torch.uint8), processor.tokenizer
     cases = [
         (pictures, {"vision_input_type": "vanilla"}, {"images": [media / "coffee.jpg", media / "chelsea.jpg"]}),
-        (video, {}, {"video": write_video(tmp_path / "v.mp4", 40)}),
+        ([{"type": "video", "video": frames}], {}, {"video": write_video(tmp_path / "v.mp4", 40)}),
+        (
+            [{"type": "video", "video": frames[:3]}],
+            {"do_sample_frames": False},
+            {"video": write_video(tmp_path / "short.mp4", 3)},
+        ),
     ]
     for content, settings, row in cases:
         messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What?"}]}]
         ids = stock.apply_chat_template(messages, add_generation_prompt=True, tokenize=True, processor_kwargs=settings)
-        assert ids == PLMCollator(processor, for_generation=True)([row | {"question": "What?"}])["input_ids"].tolist()
+        ids = [
+            tokenizer.image_token_id if one == tokenizer.video_token_id else one for one in ids[0]
+        ]  # Both are replaced.
+        assert (
+            ids == PLMCollator(processor, for_generation=True)([row | {"question": "What?"}])["input_ids"][0].tolist()
+        )
 
 
 def test_a_run_is_uploaded_without_its_checkpoints_or_rows_and_loads_by_name(config, hub):
@@ -91,7 +101,7 @@ def test_transformers_serve_answers_an_openai_client(seeing, tmp_path):
         for row in rows:
             picture = {"url": "data:image/png;base64," + base64.b64encode(Path(row["image"]).read_bytes()).decode()}
             content = [{"type": "image_url", "image_url": picture}, {"type": "text", "text": row["question"]}]
-            messages = [{"role": "system", "content": ""}, {"role": "user", "content": content}]
+            messages = [{"role": "system", "content": row["system"]}, {"role": "user", "content": content}]
             reply = client.chat.completions.create(model=str(seeing), messages=messages, max_tokens=4, temperature=0)
             assert reply.choices[0].message.content == row["answer"]
             ids = PLMCollator(PLMProcessor.from_pretrained(seeing), for_generation=True)([row])["input_ids"]

@@ -17,7 +17,7 @@ def test_a_folder_of_pictures_and_videos_with_one_prompt(cli, seeing, media, tmp
     shutil.copy(media / "b.mp4", folder.parent)
     (folder / "z.jpg").write_text("no picture")
     out = folder.parent / "out.jsonl"
-    arguments = ["generate", "--model", seeing, "--data", folder.parent, "--predictions", out, "--system", ""]
+    arguments = ["generate", "--model", seeing, "--data", folder.parent, "--predictions", out, "--system", "Look."]
     assert "prompt is not set" in cli(*arguments, status=1)
     assert "z.jpg" in cli(*arguments, "--prompt", "Colour?", status=1)
     assert "has 13 answers" in cli(*arguments, "--prompt", "Colour?", "--on-error", "skip")

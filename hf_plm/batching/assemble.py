@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from hf_plm.batching.batch import PackedBatch, Sample
+from hf_plm.batching.batch import PackedBatch, Sample, Tiles
 from hf_plm.batching.packing import Packing, Segment
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.media.images import empty_tiles
@@ -15,25 +15,24 @@ from hf_plm.tokenizer.layout import common_length
 
 def assemble(
     samples: Sequence[Sample],
-    tiles: torch.Tensor,
+    tiles: Tiles,
     processor: PLMProcessor,
     *,
-    features: torch.Tensor | None = None,
     packing: bool = True,
     always_tiles: bool = False,
 ) -> PackedBatch:
     """With `always_tiles`, a batch without media gets a blank tile that carries no loss, so that the tower runs."""
     pad_id = processor.tokenizer.pad_token_id
-    samples, tiles, features = _without_unused_tiles(samples, tiles, features)
+    samples, tiles = _without_unused_tiles(samples, tiles)
     origins = tuple(sample.origin for sample in samples)
     if packing:  # In this order, a sample has the most in common with the one before it.
         samples.sort(key=lambda sample: (sample.scope, sample.ids.tobytes()))
     segments = _segments(samples) if packing else [Segment(len(sample.ids)) for sample in samples]
     num_tokens = sum(segment.length for segment in segments)
 
-    needs_tile = always_tiles and not len(tiles) and features is None
+    needs_tile = always_tiles and not len(tiles.pixels) and tiles.features is None
     if needs_tile or not samples:
-        tiles = empty_tiles(int(needs_tile), processor.tile_size).zero_()
+        tiles = Tiles(empty_tiles(int(needs_tile), processor.tile_size).zero_())
         filler = np.array([-1] * (needs_tile * processor.tokens_per_tile) + [pad_id, pad_id])
         samples.append(Sample(filler, np.full_like(filler, IGNORE_INDEX)))
         segments.append(Segment(len(filler)))
@@ -61,8 +60,11 @@ def assemble(
         position_ids=position_ids,
         packing=layout,
         attention_mask=attention_mask,
-        tiles=tiles,
-        features=features,
+        tiles=tiles.pixels,
+        features=tiles.features,
+        is_cached=tiles.is_cached,
+        tile_digests=tiles.digests,
+        feature_cache=tiles.cache,
         tile_index=-1 - ids.flatten()[image_positions[:: processor.tokens_per_tile]],
         image_positions=image_positions,
         image_mean=processor.image_mean,
@@ -76,18 +78,22 @@ def assemble(
     )
 
 
-def _without_unused_tiles(
-    samples: Sequence[Sample], tiles: torch.Tensor, features: torch.Tensor | None
-) -> tuple[list[Sample], torch.Tensor, torch.Tensor | None]:
+def _without_unused_tiles(samples: Sequence[Sample], tiles: Tiles) -> tuple[list[Sample], Tiles]:
+    pixels, features, is_cached, digests, cache = tiles
     used = np.unique(np.concatenate([np.zeros(0, np.int64), *(-1 - one.ids[one.ids < 0] for one in samples)]))
-    if len(used) == len(tiles) + (0 if features is None else len(features)):
-        return list(samples), tiles, features
+    if len(used) == len(pixels) + (0 if features is None else len(features)):
+        return list(samples), tiles
     renumbered = [
         one._replace(ids=np.where(one.ids < 0, -1 - used.searchsorted(-1 - one.ids), one.ids)) for one in samples
     ]
-    of_tiles, of_features = used[used < len(tiles)], used[used >= len(tiles)] - len(tiles)
-    features = features[of_features.tolist()] if features is not None and len(of_features) else None
-    return renumbered, tiles[of_tiles.tolist()], features
+    cached = np.array(is_cached, bool)
+    of_pixels, of_features = (
+        np.flatnonzero(np.isin(np.flatnonzero(kind), used)).tolist() for kind in (~cached, cached)
+    )
+    features = features[of_features] if features is not None and of_features else None
+    return renumbered, Tiles(
+        pixels[of_pixels], features, cached[used].tolist(), [digests[index] for index in of_pixels], cache
+    )
 
 
 def _segments(samples: list[Sample]) -> list[Segment]:

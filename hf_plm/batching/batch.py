@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.packing import Packing
 from hf_plm.errors import DataError, UsageError
 from hf_plm.rows.findings import Findings
@@ -46,6 +47,19 @@ class Sample(NamedTuple):
     origin: str = ""
 
 
+class Tiles(NamedTuple):
+    """What samples' tile numbers stand for: the next of `features` where `is_cached`, and otherwise of `pixels`.
+
+    The numbers do not depend on what was cached, so neither does the order of any sum.
+    """
+
+    pixels: torch.Tensor
+    features: torch.Tensor | None = None
+    is_cached: Sequence[bool] = ()
+    digests: Sequence[str] = ()  # of `pixels`, by which `cache` knows them
+    cache: FeatureCache | None = None
+
+
 @dataclass(kw_only=True)
 class PackedBatch(Batch):
     """Examples as a PLM takes them: one row with a `packing` or, with packing turned off, padded rows with a mask."""
@@ -56,9 +70,12 @@ class PackedBatch(Batch):
     packing: Packing | None = None
     attention_mask: torch.Tensor | None = None  # [rows, length]
 
-    # Each distinct tile, once. They are numbered through `tiles`, and then through `features`.
+    # Each distinct tile, once; see `Tiles`.
     tiles: torch.Tensor  # uint8 [tiles, 3, S, S], perhaps none; a quarter of the floats' size to copy to the device
     features: torch.Tensor | None = None  # [tiles, patches, channels], of tiles that a frozen tower has seen already
+    is_cached: Sequence[bool] = ()
+    tile_digests: Sequence[str] = ()  # of `tiles`; none for a blank one
+    feature_cache: FeatureCache | None = None
     tile_index: torch.Tensor  # the tile that each run of image tokens stands for
     image_positions: torch.Tensor  # of the image tokens, among the flattened ids
     image_mean: Sequence[float]
@@ -68,3 +85,7 @@ class PackedBatch(Batch):
     target_positions: torch.Tensor  # of the state that predicts it, among the flattened ids
     target_ids: torch.Tensor
     target_rows: torch.Tensor  # the index of its example
+
+    def all_tiles(self) -> Tiles:
+        """For making another batch of the same pictures."""
+        return Tiles(self.tiles, self.features, self.is_cached, self.tile_digests, self.feature_cache)

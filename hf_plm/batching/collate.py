@@ -9,6 +9,7 @@ import torch
 
 from hf_plm.batching.assemble import assemble
 from hf_plm.batching.batch import PackedBatch, Sample
+from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.shared_memory import share_or_explain
 from hf_plm.batching.tiles import load_tiles
 from hf_plm.conversation import IGNORE_INDEX
@@ -114,6 +115,7 @@ class PLMCollator:
         *,
         scopes: Sequence[int] | None = None,
         seed: int = 0,
+        feature_cache: FeatureCache | None = None,
     ) -> PackedBatch:
         """The batch for our own forward pass and loss. Rows that cannot be loaded are left out, and listed in it.
 
@@ -123,7 +125,7 @@ class PLMCollator:
         scopes = [0] * len(examples) if share_prefix else scopes or range(len(examples))
         if self.transform:
             self._warn_of_boxes(examples)
-        tiles, numbers = load_tiles(examples, scopes, processor, self.transform, seed)
+        tiles, numbers = load_tiles(examples, scopes, processor, self.transform, seed, feature_cache)
         samples = []
         for row, (example, own_tiles) in enumerate(zip(examples, numbers, strict=True)):
             ids, labels = processor.unfold(example)

@@ -10,6 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -48,8 +49,13 @@ def _try_to_share(tensor: torch.Tensor, reserve: int) -> bool:
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, torch.Tensor) and not _try_to_share(value, _RESERVE):
-            return torch.from_numpy, (value.numpy(),)
+            bits = value.view(torch.int16) if value.dtype == torch.bfloat16 else value  # numpy has no bf16.
+            return _as_tensor, (bits.numpy(), value.dtype)
         return NotImplemented
+
+
+def _as_tensor(bits: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(bits).view(dtype)
 
 
 class _Parcel:

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from hf_plm.commands.configs import CacheConfig
-from hf_plm.data.cache import INFO_FILE, cache_folder, downloads_folder
+from hf_plm.data.cache import INFO_FILE, cache_folder, downloads_folder, features_folder
 from hf_plm.errors import escape, format_size
 from hf_plm.storage import read_json_file
 
@@ -24,7 +24,7 @@ def run(config: CacheConfig) -> int:
 
 
 def _sizes_by_source(folder: Path) -> Counter[str]:
-    names = {downloads_folder(): "downloaded pictures and videos"}
+    names = {downloads_folder(): "downloaded pictures and videos", features_folder(): "features of frozen towers"}
     for info_file in sorted(folder.glob(f"*/{INFO_FILE}")):
         info = read_json_file(info_file)
         names[info_file.parent] = name = info.get("name", "data that an earlier release read")

@@ -17,6 +17,7 @@ from hf_plm.batching.loader import ParallelLayout
 from hf_plm.batching.samplers import ExampleSizes
 from hf_plm.config import EvaluateConfig, TrainConfig, evaluation_settings
 from hf_plm.config.base import required
+from hf_plm.config.shared import parse_memory
 from hf_plm.data.columns import column
 from hf_plm.data.rejects import write_rejects
 from hf_plm.data.sources import ReadOptions, parse_sources
@@ -26,6 +27,7 @@ from hf_plm.generation.predictions import as_lines, require_replaceable
 from hf_plm.generation.results import Results
 from hf_plm.generation.scorers import load_scorers
 from hf_plm.generation.swap import SwappedMedia
+from hf_plm.models.features import open_feature_cache
 from hf_plm.models.forward import unwrap_plm
 from hf_plm.models.pairing import check_pair
 from hf_plm.models.precision import DTYPES, in_precision, resolve_precision
@@ -156,8 +158,12 @@ class _Job:
                 self._read(processor, layout)
                 model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
             require_same_on_all_ranks({"the number of rows": len(self._examples)})
-        evaluation = Evaluation(model, processor, config, layout, self._scorers)
-        with inference(model), in_precision(unwrap_plm(model).device, None if keeps_dtype else dtype):
+        plm, feature_cache = unwrap_plm(model), None
+        if config.cache_features:
+            limit = parse_memory(config.cache_features)
+            feature_cache = open_feature_cache(plm, processor, plm.device, plm.dtype if keeps_dtype else dtype, limit)
+        evaluation = Evaluation(model, processor, config, layout, self._scorers, feature_cache)
+        with inference(model), in_precision(plm.device, None if keeps_dtype else dtype):
             measured = self._measure(evaluation, self._examples, self._baseline)
             swapped = self._measure(evaluation, self._swapped, {}) if self._swapped else None
         return self._report(measured, swapped, is_main=layout.rank == 0)

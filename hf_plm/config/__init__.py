@@ -194,6 +194,8 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
                 raise UsageError(
                     f"{part}_learning_rate is set, but freeze or lora_rank keeps that part fixed. Leave it out."
                 )
+        if self.cache_features and "vision" in self.lora_parts:
+            raise conflict("cache_features, which needs a frozen tower, and vision in lora_targets")
         if self.streaming and not self.training_steps:
             raise UsageError("A stream has no known length. Set training_steps.")
 
@@ -209,6 +211,7 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
             (not self.push_to_hub, "without push_to_hub", ("hub_private",)),
             (not self.eval_every, "with eval_every 0", ("early_stopping", "deliver")),
             (not self.lora_rank, "without lora_rank", ("lora_alpha", "lora_targets", "lora_dropout")),
+            (self.is_dry_run, "with random data", ("cache_features",)),
             (not self.streaming, "without streaming", ("stream_buffer",)),
             (self.streaming and not evaluates, "with streaming", ("num_proc",)),
             (self.training_steps, "beside training_steps", ("epochs",)),

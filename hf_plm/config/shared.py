@@ -33,7 +33,7 @@ SAVE_DTYPES = ("fp32", "bf16")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 PRECISION_HELP = "The arithmetic; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU."
 FOUR_BIT_HELP = "Hold the language model's frozen layers in 4 bits, as QLoRA does; it needs bitsandbytes."
-_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 FOR_PLM, FOR_VISION = (CONVERSATION,), (CLASSIFICATION,)
@@ -157,13 +157,23 @@ class BatchConfig(RanksConfig):
     micro_batch_size: int | None = setting(None, "The most rows in a microbatch.", at_least=1)
     max_batch_tiles: int | None = setting(None, "The most tiles and frames in a microbatch.", tasks=FOR_PLM, at_least=1)
     packing: bool = setting(True, "Join a microbatch's rows without padding.", tasks=FOR_PLM)
-    share_prefix: bool = setting(False, "Compute a picture once for all the rows that ask about it.", tasks=FOR_PLM)
+    share_prefix: bool = setting(
+        False, "Compute the leading tokens that rows have in common, such as a picture, once.", tasks=FOR_PLM
+    )
     max_group_size: int | None = setting(None, "The most rows that share one prefix.", tasks=FOR_PLM, at_least=1)
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     load_in_4bit: bool = setting(False, FOUR_BIT_HELP, tasks=FOR_PLM)
+    cache_features: str | None = setting(
+        None,
+        "Keep a frozen tower's output on disk, up to this size, as in 20GiB, so that it sees each tile once.",
+        tasks=FOR_PLM,
+        may_change=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.cache_features is not None:
+            parse_memory(self.cache_features, "cache_features")
         if self.share_prefix and not self.packing:
             raise UsageError("share_prefix needs packing. Turn packing on, or share_prefix off.")
 
@@ -206,7 +216,7 @@ class ScoreConfig(BatchConfig):
 
 def parse_memory(size: str, name: str = "max_memory") -> int:
     """The bytes in a size such as `22GiB` or `24GB`."""
-    match = re.fullmatch(r"(\d+\.?\d*) *([kmg]i?b)", str(size).strip().lower())
+    match = re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?b)", str(size).strip().lower())
     if not match:
         raise UsageError(f"{name} is {quoted(size)}. Give a number and a unit, as in 22GiB or 24GB.")
     return int(float(match[1]) * _BYTES[match[2]])

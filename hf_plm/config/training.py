@@ -77,6 +77,9 @@ class HardwareConfig(Config):
     fsdp: bool = setting(
         False, "Shard weights, gradients and optimizer state among the ranks, with FSDP2.", may_change=True
     )
+    compile: bool = setting(
+        False, "Compile the blocks with torch.compile, once for all lengths.", tasks=FOR_PLM, may_change=True
+    )
     step_timeout: float | None = setting(
         None,
         "End the run if a step takes more seconds than this; by default 1800 with several ranks. 0 for no limit.",

@@ -28,6 +28,10 @@ def downloads_folder() -> Path:
     return cache_folder() / "downloads"
 
 
+def features_folder() -> Path:
+    return cache_folder() / "features"
+
+
 def cache_key(*inputs: object) -> str:
     """A digest of the inputs, as they print, and of this package's code, so that no upgrade meets a stale result."""
     return xxhash.xxh3_128_hexdigest(repr((_code_digest(), *inputs)).encode())

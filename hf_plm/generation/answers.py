@@ -10,6 +10,7 @@ from torch import nn
 
 from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.collate import PLMCollator
+from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import ExampleSizes
 from hf_plm.errors import DataError
@@ -79,6 +80,7 @@ class _PromptCollator:
     processor: PLMProcessor
     share_prefix: bool
     with_labels: bool
+    feature_cache: FeatureCache | None
 
     def __call__(self, rows: Sequence[Row | Example], seed: int) -> tuple[list[Example], PackedBatch]:
         """The prompts, and a batch of them. With labels, the whole examples follow them in it, and share them."""
@@ -86,7 +88,9 @@ class _PromptCollator:
         prompts = list(map(self.processor.encoder().as_prompt, examples))
         packed = [*prompts, *examples] if self.with_labels else prompts
         scopes = [index % len(prompts) for index in range(len(packed))]
-        return prompts, PLMCollator(self.processor, packing=True).pack(packed, self.share_prefix, scopes=scopes)
+        return prompts, PLMCollator(self.processor, packing=True).pack(
+            packed, self.share_prefix, scopes=scopes, feature_cache=self.feature_cache
+        )
 
 
 @dataclass
@@ -99,6 +103,7 @@ class Answerer:
     share_prefix: bool = True
     max_tokens: int | None = None
     layout: ParallelLayout = field(default_factory=ParallelLayout)
+    feature_cache: FeatureCache | None = None
 
     @property
     def uses_stock_generate(self) -> bool:
@@ -122,7 +127,10 @@ class Answerer:
         with_labels: bool = False,
     ) -> Iterator[AnsweredBatch]:
         """Answer the last question of each example. `with_labels` also computes the states that its loss needs."""
-        dataset = CollatedDataset(examples, _PromptCollator(self.processor, self.share_prefix, with_labels))
+        feature_cache = None if self.uses_stock_generate else self.feature_cache  # That takes pixels.
+        dataset = CollatedDataset(
+            examples, _PromptCollator(self.processor, self.share_prefix, with_labels, feature_cache)
+        )
         ending, text_layout = Ending(self.processor), self.processor.encoder().layout
         with closing(load_in_workers(dataset, self.layout, [(indices, 0) for indices in batches])) as loaded:
             for indices, (prompts, packed) in zip(batches, loaded, strict=True):

@@ -7,8 +7,8 @@ from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.batching.batch import PackedBatch
 from hf_plm.errors import UsageError
-from hf_plm.media.images import normalize
 from hf_plm.models.attention import uses_packed_attention
+from hf_plm.models.features import has_dropout, is_frozen, run_tower, tile_features
 from hf_plm.models.kv_cache import KVCache
 from hf_plm.storage import JsonDict
 
@@ -84,27 +84,13 @@ def _embeddings(
     if not len(batch.tile_index):
         return embeddings
     tower, projector = plm.model.vision_tower, plm.model.multi_modal_projector
-    if batch.features is None and _has_dropout(tower):  # Then equal tiles do not have equal features.
-        tokens = projector(_tower_features(plm, batch, batch.tiles[batch.tile_index]))
+    if batch.features is None and has_dropout(tower):  # Then equal tiles do not have equal features.
+        tokens = projector(run_tower(plm, batch, batch.tiles[batch.tile_index]))
     else:
-        parts = [_tower_features(plm, batch, batch.tiles)] if len(batch.tiles) else []
-        parts += [] if batch.features is None else [batch.features]
-        features = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if keep_features and not any(parameter.requires_grad for parameter in tower.parameters()):
-            batch.tiles, batch.features = batch.tiles[:0], features
+        features = tile_features(plm, batch)
+        if keep_features and is_frozen(tower):
+            batch.tiles, batch.tile_digests, batch.features = batch.tiles[:0], (), features
+            batch.is_cached = [True] * len(features)
         tokens = projector(features).index_select(0, batch.tile_index)
     tokens = tokens.flatten(0, 1).to(embeddings.device, embeddings.dtype)
     return embeddings.flatten(0, 1).index_copy(0, batch.image_positions, tokens).view_as(embeddings)
-
-
-def _tower_features(plm: PerceptionLMForConditionalGeneration, batch: PackedBatch, tiles: torch.Tensor) -> torch.Tensor:
-    """[tiles, patches, channels], before the projector."""
-    states = plm.model.vision_tower(normalize(tiles, batch.image_mean, batch.image_std)).last_hidden_state
-    return states[:, 1:] if plm.config.vision_use_cls_token else states
-
-
-def _has_dropout(tower: nn.Module) -> bool:
-    return tower.training and any(
-        module.training and (module.p if isinstance(module, nn.Dropout) else getattr(module, "drop_prob", 0))
-        for module in tower.modules()
-    )

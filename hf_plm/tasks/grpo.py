@@ -157,9 +157,8 @@ class Grpo:
             name = xxhash.xxh3_64_intdigest(short_origin(batch.prompts[row].origin).encode(errors="replace"))
             key = xxhash.xxh3_64_intdigest(np.asarray(batch.prompts[row].input_ids, np.int64).data, name)
             requests += [Request(row, (config.seed, step, key, number)) for number in range(config.num_generations)]
-        keep_features = not self._context.layout.is_sharded  # There, all ranks must run the tower, or none.
         decoding = replace(self._decoding, max_rows=min(self._decoding.max_rows, max(len(requests), 1)))
-        completions = Decoder(self._run.model, batch, decoding, self._ending, keep_features).complete(requests)
+        completions = Decoder(self._run.model, batch, decoding, self._ending, keep_features=True).complete(requests)
         return [
             Answer(row, batch.prompts[row], self._layout.last_question(batch.prompts[row].input_ids), completion)
             for (row, *_), completion in zip(requests, completions, strict=True)
@@ -172,7 +171,7 @@ class Grpo:
             labels = np.append(np.full_like(prompt.ids, IGNORE_INDEX), ids)
             samples.append(prompt._replace(ids=np.append(prompt.ids, ids), labels=labels, row=row))
         always_tiles = self._run.collator.always_tiles
-        packed = assemble(samples, batch.tiles, self._run.processor, features=batch.features, always_tiles=always_tiles)
+        packed = assemble(samples, batch.all_tiles(), self._run.processor, always_tiles=always_tiles)
         bookkeeping = ("origins", "errors", "fatal_error", "findings", "num_shortened")
         packed = replace(packed, **{name: getattr(batch, name) for name in bookkeeping})
         return replace(packed, num_tokens=max(packed.num_tokens, batch.num_tokens))

@@ -63,9 +63,7 @@ class PairCollator:
         if errors:  # A side that loaded is no use without the other.
             kept = [loaded[first + side] for first in whole for side in (0, 1)]
             samples = [sample._replace(row=row) for row, sample in enumerate(kept)]
-            batch = assemble(
-                samples, batch.tiles, processor, features=batch.features, always_tiles=self.collate.always_tiles
-            )
+            batch = assemble(samples, batch.all_tiles(), processor, always_tiles=self.collate.always_tiles)
         batch = replace(
             batch, num_targets=len(whole), origins=tuple(sides[first].origin for first in whole), errors=errors
         )
@@ -128,10 +126,9 @@ class ReferenceLogprobs:
         if any(gather_object([bool(new)])):
             for index in new:
                 batches[index] = batches[index].to(context.device)
-            keep_features = not context.layout.is_sharded  # There, all ranks must run the tower, or none.
             with self.reference.swapped_in():
                 computed = runner.run(
-                    lambda: [answer_logprobs(self._model, batches[index], keep_features) for index in new]
+                    lambda: [answer_logprobs(self._model, batches[index], keep_features=True) for index in new]
                 )
             for index, logprobs in zip(new, computed, strict=True):
                 batches[index].reference = logprobs

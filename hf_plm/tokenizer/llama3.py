@@ -90,8 +90,8 @@ class Llama3Tokenizer(MetaCalls):
             kwargs[role] = kwargs.get(role) or token
         # A token that is given with flags, such as `lstrip`, replaces the stored one of its name.
         given = {one.content: one for one in kwargs.values() if isinstance(one, AddedToken) and _has_flags(one)}
-        added = {index: given.get(token.content, token) for index, token in added.items()}
         super().__init__(added_tokens_decoder=dict(sorted(added.items())), **kwargs)
+        self.add_tokens(list(given.values()), special_tokens=True)
         self._normalize_state()
 
     def _normalize_state(self) -> None:

@@ -286,11 +286,11 @@ class PLMTokenizer(Llama3Tokenizer):
 
     def _tokenize_for_generation(self, question: str | Turns, media: Any) -> tuple[list[int], list[int]]:
         """Meta's name for `encode_prompt`. Returns the ids, and the positions of the image tokens."""
-        sample = (
-            self.encode_prompt(question)
-            if media is None
-            else self.encode_prompt(question, "image", *self._tile_sizes(media))
-        )
+        num_tiles, tokens_per_tile = (0, 1) if media is None else self._tile_sizes(media)
+        # The call names no type of media, but only several pictures have a placeholder for each tile.
+        is_several = num_tiles > 1 and str(question).count("<image>") == num_tiles
+        media_type = "text" if media is None else "multi_image" if is_several else "image"
+        sample = self.encode_prompt(question, media_type, num_tiles, tokens_per_tile)
         return sample.text_ids, sample.image_pos
 
     def _tile_sizes(self, media: Any) -> tuple[int, int]:

@@ -86,6 +86,8 @@ class Loop(Generic[B]):
             self._setup.checkpoint_activations()
         elif task.checkpointing and any(task.checkpointing):
             self._setup.checkpoint_activations(task.checkpointing)
+        if config.compile:
+            self._setup.compile()
         if layout.is_sharded:
             self._setup.shard(self._model_with_loss, layout.world_size)
         else:

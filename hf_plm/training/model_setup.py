@@ -65,10 +65,10 @@ def checkpoint_timm_towers(model: nn.Module, enable: bool = True) -> None:
             module.get_submodule("timm_model").set_grad_checkpointing(enable)  # type: ignore[operator]
 
 
-def compile_blocks(model: nn.Module, **options: Any) -> None:
+def compile_blocks(model: nn.Module, **options: Any) -> list[nn.Module]:
     """Compile the tower's blocks, and the language model's MLPs and norms, once for all lengths.
 
-    The attention between those stays as it is, because it follows each batch's packing.
+    The attention between those stays as it is, because it follows each batch's packing. Returns the compiled modules.
     """
     plm = unwrap_plm(model)
     parts = blocks_in(plm.model.vision_tower)
@@ -76,6 +76,7 @@ def compile_blocks(model: nn.Module, **options: Any) -> None:
         parts += [module for name, module in block.named_children() if "att" not in name or "norm" in name]
     for module in parts:
         module.compile(dynamic=True, **options)
+    return parts
 
 
 def _widen_buffers(module: nn.Module) -> None:
@@ -106,6 +107,7 @@ class ModelSetup:
         self._originals: dict[str, torch.Tensor] = {}
         self._unquantized: dict[str, nn.Linear] = {}
         self._checkpoints_activations = False
+        self._compiled: list[nn.Module] = []
         self._trained_parts = set()
         if not has_adapter(model):
             self._trained_parts = {part_of(name) for name, one in model.named_parameters() if one.requires_grad}
@@ -192,6 +194,9 @@ class ModelSetup:
                 if isinstance(block, GradientCheckpointingLayer):
                     block.gradient_checkpointing = False
 
+    def compile(self) -> None:
+        self._compiled = compile_blocks(self.model)
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         """That of the model inside any peft wrapper: trained weights as they are, frozen ones as they were loaded."""
         # bitsandbytes stores its scales under names like `weight.absmax`.
@@ -207,7 +212,9 @@ class ModelSetup:
         return {name: LazyTensor.of(tensor) for name, tensor in self.state_dict().items()}
 
     def restore(self) -> None:
-        """Undo what `place` and `checkpoint_activations` did to the frozen weights and the blocks."""
+        """Undo what was done to the frozen weights and the blocks."""
+        for module in self._compiled:
+            module._compiled_call_impl = None  # There is no public way.
         if self._checkpoints_activations:
             self._inner.activation_checkpointing_disable()
             checkpoint_timm_towers(self._inner, False)

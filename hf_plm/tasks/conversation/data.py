@@ -10,6 +10,7 @@ from datasets import Dataset, concatenate_datasets
 
 from hf_plm.batching.batch import PackedBatch
 from hf_plm.batching.collate import PLMCollator
+from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import B, Collate, StepLoader
 from hf_plm.batching.planning import Step, mixed_rows
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
@@ -54,10 +55,18 @@ class ConversationCollator:
     budget: BatchBudget
     always_tiles: bool = False
     transform: Transform | None = None
+    feature_cache: FeatureCache | None = None
 
     def __call__(self, rows: Sequence[Row | Example], seed: int, scopes: list[int] | None = None) -> PackedBatch:
         collator = PLMCollator(self.processor, self.budget.packing, transform=self.transform)
-        return collator.pack(rows, self.budget.share_prefix, self.always_tiles, scopes=scopes, seed=seed)
+        return collator.pack(
+            rows,
+            self.budget.share_prefix,
+            self.always_tiles,
+            scopes=scopes,
+            seed=seed,
+            feature_cache=self.feature_cache,
+        )
 
 
 class ConversationData:

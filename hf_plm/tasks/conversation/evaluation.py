@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
 from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.config import EvaluateConfig
@@ -66,11 +67,19 @@ class Evaluation:
     config: EvaluateConfig
     layout: ParallelLayout
     scorers: list[Scorer]
+    feature_cache: FeatureCache | None
 
     def measure(self, examples: Sequence[Row], sizes: ExampleSizes, baseline: dict[tuple[str, ...], str]) -> Measured:
         config, measured, plm = self.config, Measured(), unwrap_plm(self.model)
         decoding = Decoding.from_options(plm.generation_config, config.max_new_tokens, config.batch_size, {})
-        answerer = Answerer(self.model, self.processor, decoding, max_tokens=config.max_tokens, layout=self.layout)
+        answerer = Answerer(
+            self.model,
+            self.processor,
+            decoding,
+            max_tokens=config.max_tokens,
+            layout=self.layout,
+            feature_cache=self.feature_cache,
+        )
         has_loss = config.objective != "grpo"
         has_own_batches = not config.packing or config.micro_batch_size or config.max_batch_tiles
         # The pass that prefills a prompt also gives its row's loss.
@@ -101,7 +110,9 @@ class Evaluation:
         if not supports_packed_attention(plm):
             budget = replace(budget, packing=False, share_prefix=False)
         batches = list(budget.sampler(sizes, layout.world_size, 0, layout.rank))
-        dataset = CollatedDataset(examples, ConversationCollator(self.processor, budget))
+        dataset = CollatedDataset(
+            examples, ConversationCollator(self.processor, budget, feature_cache=self.feature_cache)
+        )
         with closing(load_in_workers(dataset, layout, [(rows, 0) for rows in batches])) as loaded:
             for packed, rows in zip(with_progress(loaded, "Evaluating", len(batches)), batches, strict=True):
                 packed = packed.to(plm.device)

@@ -13,9 +13,9 @@ from hf_plm.errors import DataError
 from hf_plm.generation.answers import Answer, Answerer
 from hf_plm.generation.decoding import Decoding
 from hf_plm.generation.scorers import Scorer, mean_scores, score_answers, total_reward
-from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example
 from hf_plm.tasks.base import TaskContext
+from hf_plm.tasks.conversation.data import ConversationCollator
 from hf_plm.training.step import with_progress
 from hf_plm.training.task import Report, Runner, SampleAnswer
 
@@ -32,7 +32,7 @@ class HeldOutAnswers:
         self,
         context: TaskContext,
         model: nn.Module,
-        processor: PLMProcessor,
+        collator: ConversationCollator,
         rows: Dataset,
         metrics: list[Scorer],
         rewards: list[Scorer],
@@ -43,7 +43,14 @@ class HeldOutAnswers:
         max_new_tokens = config.max_new_tokens if is_scored else _SAMPLE_ANSWER_TOKENS
         decoding = Decoding.from_options(model.generation_config, max_new_tokens, config.generation_batch_size, {})
         layout = replace(context.layout, accumulation=1, num_workers=context.layout.num_workers * is_scored)
-        self._answerer = Answerer(model, processor, decoding, max_tokens=config.max_tokens, layout=layout)
+        self._answerer = Answerer(
+            model,
+            collator.processor,
+            decoding,
+            max_tokens=config.max_tokens,
+            layout=layout,
+            feature_cache=collator.feature_cache,
+        )
         self._batches = self._answerer.own(
             self._answerer.plan(ExampleSizes.of(rows), None if is_scored else self._shown)
         )

@@ -8,11 +8,15 @@ import torch
 from torch import nn
 from transformers import PerceptionLMForConditionalGeneration, PreTrainedModel
 
+from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import B, Collate
+from hf_plm.config.shared import conflict, parse_memory
 from hf_plm.errors import UsageError
 from hf_plm.generation.scorers import load_scorers
 from hf_plm.models.adapters import base_of, has_adapter, load_adapter, require_own_base
 from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.features import has_dropout, is_frozen, open_feature_cache
+from hf_plm.models.forward import unwrap_plm
 from hf_plm.models.pairing import check_pair, set_stop_tokens
 from hf_plm.models.precision import DTYPES
 from hf_plm.models.weights import weights_fingerprint
@@ -43,6 +47,8 @@ class ConversationRun:
         self._context, config = context, context.config
         if has_adapter(model):
             raise UsageError("The model has a peft adapter. Give the plain model and set lora_rank, or use PLMTrainer.")
+        if config.cache_features:
+            _require_fixed_features(context, model)
         self.rewards = load_scorers(config.rewards or (), config.strip_full_stop)
         self._metrics = load_scorers(config.metrics or (), config.strip_full_stop)
         if processor is None:
@@ -58,8 +64,20 @@ class ConversationRun:
         if config.objective != "sft":
             context.exit_stack.enter_context(without_dropout(self.model))
         always_tiles = context.layout.is_sharded or needs_tiles_always(self.model, context.layout.world_size)
-        self.eval_collator = ConversationCollator(processor, self.data.budget, always_tiles)
+        self.eval_collator = ConversationCollator(
+            processor, self.data.budget, always_tiles, feature_cache=self._open_cache()
+        )
         self.collator = replace(self.eval_collator, transform=context.transform)
+
+    def _open_cache(self) -> FeatureCache | None:
+        context, config, plm = self._context, self._context.config, unwrap_plm(self.model)
+        if not config.cache_features or config.is_dry_run:
+            return None
+        if has_dropout(plm.model.vision_tower.train()):
+            raise UsageError("This tower has dropout, so a tile's features differ each time. Leave out cache_features.")
+        return open_feature_cache(
+            plm, self.processor, context.device, context.dtype, parse_memory(config.cache_features)
+        )
 
     def _prepare_model(self, model: PerceptionLMForConditionalGeneration | None) -> PreTrainedModel:
         """Returns it inside peft's wrapper, with LoRA."""
@@ -100,7 +118,9 @@ class ConversationRun:
         settings = {StateKey.PROCESSOR_PREFIX + name: value for name, value in self.processor.encoding_settings.items()}
         answers = None
         if data.eval_rows is not None:
-            answers = HeldOutAnswers(context, self.model, self.processor, data.eval_rows, self._metrics, self.rewards)
+            answers = HeldOutAnswers(
+                context, self.model, self.eval_collator, data.eval_rows, self._metrics, self.rewards
+            )
         return Task(
             model=self.model,
             processor=self.processor,
@@ -119,11 +139,22 @@ class ConversationRun:
         )
 
 
+def _require_fixed_features(context: TaskContext, model: PerceptionLMForConditionalGeneration | None) -> None:
+    config = context.config
+    if context.transform:
+        raise conflict("cache_features and a transform, which changes a picture at each read")
+    comes_frozen = model is not None and is_frozen(model.model.vision_tower)
+    if not (config.lora_rank or "vision" in (config.freeze or ()) or comes_frozen):
+        raise UsageError(
+            "cache_features needs a frozen tower, and this run trains it. Freeze vision, or set lora_rank."
+        )
+
+
 def _loading_dtype(context: TaskContext, source: str | None) -> torch.dtype | str:
     """As stored; but an adapter is merged as it loads, and must not be rounded if its layers will be float32."""
     config = context.config
-    is_frozen = config.lora_rank or "language" in (config.freeze or ())
-    if source and base_of(source) and (context.dtype == torch.float32 or not is_frozen):
+    stays_frozen = config.lora_rank or "language" in (config.freeze or ())
+    if source and base_of(source) and (context.dtype == torch.float32 or not stays_frozen):
         return torch.float32
     return "auto"
 

@@ -33,7 +33,8 @@ def usage_notes(processor: PLMProcessor, name: str) -> str:
         )
     differences.append(
         f"**Video:** transformers takes {processor.max_frames} evenly spaced frames. Training took as many, but from "
-        "those at whole seconds if there were enough, and all the frames of a shorter video."
+        "those at whole seconds if there were enough. It refuses a video with fewer, of which training took all: "
+        'pass `processor_kwargs={"do_sample_frames": False}`.'
     )
     if processor.overflow == "shrink":
         differences.append(f"**Over {processor.max_length:,} tokens:** training used fewer tiles or frames.")

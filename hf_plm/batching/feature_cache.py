@@ -1,0 +1,184 @@
+"""A frozen tower's output on disk: a file for each distinct tile, and one for each picture that lists its tiles."""
+
+import hashlib
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from uuid import uuid4
+
+import safetensors.torch
+import torch
+import xxhash
+from filelock import FileLock
+from torch.utils.data import get_worker_info
+
+from hf_plm.conversation import Media
+from hf_plm.data.cache import features_folder
+from hf_plm.errors import format_size
+from hf_plm.media.files import files_version, frame_files, open_media, unreadable
+from hf_plm.processor.visuals import Visual
+
+logger = logging.getLogger(__name__)
+
+_CHECKSUM_BYTES = 16
+_BLOCK_BYTES = 4096  # the least that a file takes on disk
+_FREED_SHARE = 0.1  # of the limit, at a time, because finding the oldest files means listing them all
+_USAGE_FILE, _LOCK_FILE = "bytes_used", "lock"
+
+
+@dataclass(frozen=True)
+class FeatureCache:
+    """Any number of processes may use it at once. A file that is damaged or gone is a miss.
+
+    When it is full, only files that this run has not used make room. Otherwise an epoch that does not fit would evict
+    each tile before it came again.
+    """
+
+    folder: Path
+    tower_key: str  # of everything but the pixels that decides a tile's features
+    dtype: torch.dtype
+    limit: int  # in bytes, for the whole folder
+    opened_at: float
+
+    @staticmethod
+    def open(tower_key: str, dtype: torch.dtype, limit: int) -> "FeatureCache":
+        (folder := features_folder()).mkdir(exist_ok=True)
+        opened = FeatureCache(folder, tower_key, dtype, limit, time.time())
+        with FileLock(folder / _LOCK_FILE):  # A killed run may have counted files that it never wrote.
+            (folder / _USAGE_FILE).write_text(str(opened._evict_down_to(limit)))
+        return opened
+
+    def key_of(self, visual: Visual) -> str:
+        media = visual.media
+        files = frame_files(media) or [media]
+        contents = [xxhash.xxh3_128_hexdigest(one.data) if one.data is not None else _file_digest(one) for one in files]
+        return repr((contents, media.kind, media.bbox_map, visual.signature, visual.grid, visual.frames))
+
+    def read_visual(self, key: str) -> list[tuple[str, torch.Tensor]] | None:
+        """The digest and the features of each of its tiles, if all are here."""
+        found = []
+        for digest in (self._read(key) or b"").decode().split():
+            if (features := self._read_tile(digest)) is None:
+                return None
+            found.append((digest, features))
+        return found or None
+
+    def write_visual(self, key: str, digests: Sequence[str]) -> None:
+        self._write(key, " ".join(digests).encode())
+
+    def features(self, digests: Sequence[str], compute: Callable[[list[int]], torch.Tensor]) -> torch.Tensor:
+        """Those of some tiles. `compute` gets the indices of the ones that are not here, which are then stored."""
+        found = {index: one for index, digest in enumerate(digests) if (one := self._read_tile(digest)) is not None}
+        missing = [index for index in range(len(digests)) if index not in found]
+        computed = compute(missing).to(self.dtype)
+        if missing and self not in _full:
+            for index, features in zip(missing, computed.cpu(), strict=True):
+                self._write(digests[index], safetensors.torch.save({"features": features.contiguous()}))
+        found = {index: one.to(computed.device) for index, one in found.items()} | dict(
+            zip(missing, computed, strict=True)
+        )
+        return torch.stack([found[index] for index in range(len(digests))])
+
+    def _read_tile(self, digest: str) -> torch.Tensor | None:
+        content = self._read(digest)
+        return None if content is None else safetensors.torch.load(content)["features"]
+
+    def _path(self, key: str) -> Path:
+        name = xxhash.xxh3_128_hexdigest(f"{self.tower_key} {key}".encode())
+        return self.folder / name[:2] / name
+
+    def _read(self, key: str) -> bytes | None:
+        path = self._path(key)
+        try:
+            with path.open("rb") as stream:
+                checksum, content = stream.read(_CHECKSUM_BYTES), stream.read()
+            if checksum != _checksum(path, content):
+                path.unlink()
+                return None
+            _mark_as_used(path)
+        except OSError:
+            return None
+        return content
+
+    def _write(self, key: str, content: bytes) -> None:
+        path = self._path(key)
+        partial = path.with_name(f".{uuid4().hex}")
+        try:
+            if self in _full or path.exists() or not self._reserve(_on_disk(_CHECKSUM_BYTES + len(content))):
+                return
+            path.parent.mkdir(exist_ok=True)
+            partial.write_bytes(_checksum(path, content) + content)
+            _mark_as_used(partial)
+            partial.replace(path)
+        except OSError as error:
+            self._stop_storing(f"cannot be written ({error.strerror})")
+            with suppress(OSError):
+                partial.unlink()
+
+    def _reserve(self, size: int) -> bool:
+        with FileLock(self.folder / _LOCK_FILE):
+            counted = (self.folder / _USAGE_FILE).read_text()  # empty if its writer was killed
+            used = int(counted) if counted else self._evict_down_to(self.limit)
+            if used + size > self.limit:
+                used = self._evict_down_to(int((1 - _FREED_SHARE) * self.limit) - size)
+            fits = used + size <= self.limit
+            (self.folder / _USAGE_FILE).write_text(str(used + size * fits))
+        if not fits:
+            self._stop_storing(f"has reached its limit of {format_size(self.limit)}")
+        return fits
+
+    def _evict_down_to(self, target: int) -> int:
+        """Delete the files that have gone unused for longest. Returns the bytes that are left."""
+        files = []
+        for path in self.folder.glob("*/*"):
+            with suppress(FileNotFoundError):  # Another process has just renamed it.
+                status = path.stat()
+                files.append((status.st_mtime, _on_disk(status.st_size), path))
+        used = sum(size for _, size, _ in files)
+        for last_use, size, path in sorted(files):
+            if used <= target or last_use >= self.opened_at:
+                break
+            path.unlink(missing_ok=True)
+            used -= size
+        return used
+
+    def _stop_storing(self, reason: str) -> None:
+        _full.add(self)
+        if get_worker_info() is None:
+            logger.warning(
+                "The cache of features in %s %s. The tower will run again for other tiles.", self.folder, reason
+            )
+
+
+_full: set[FeatureCache] = set()  # Each batch carries its own copy of a cache, so this cannot be a field.
+
+
+def _mark_as_used(path: Path) -> None:
+    os.utime(path, (time.time(),) * 2)  # by the clock of `opened_at`, and not by a file server's
+
+
+def _on_disk(size: int) -> int:
+    return math.ceil(size / _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(content, xxhash.xxh3_64_intdigest(path.name.encode()))
+
+
+def _file_digest(media: Media) -> str:
+    return _digest_of_version(media, files_version(media.paths))
+
+
+@lru_cache(maxsize=2**16)  # A long video may have many clips.
+def _digest_of_version(media: Media, version: str) -> str:
+    with open_media(media) as stream:
+        try:
+            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+        except OSError as error:
+            raise unreadable(media, error.strerror) from None
