@@ -1,6 +1,7 @@
 """Timing contenders in turn, and saying what they ran on."""
 
 import io
+import logging
 import multiprocessing
 import os
 import platform
@@ -55,6 +56,7 @@ def in_own_process(function: Callable[..., T], *arguments: object) -> T:
 def _quieten() -> None:
     multiprocessing.set_start_method(None, force=True)  # Loader workers start as they do in any script.
     sys.stdout = io.StringIO()
+    logging.disable(logging.WARNING)
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

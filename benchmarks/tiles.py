@@ -33,7 +33,7 @@ def peer(path: Path, processor: PerceptionLMImageProcessor, with_pillow: bool) -
 def main() -> None:
     torch.set_num_threads(1)
     print_setup("transformers", "pillow")
-    print("picture     limit   ours  as floats  peer (Pillow)  peer (torchvision)  ratio to the quicker")
+    print("picture     limit   ours  as floats  peer (Pillow)  peer (torchvision)  floats against the quicker")
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
         for index, (size, limit) in enumerate(CASES):
@@ -49,7 +49,7 @@ def main() -> None:
                 partial(peer, path, stock, False),
             ]
             ms = [1000 * seconds for seconds in median_seconds(dict(zip("abcd", contenders, strict=True)), 15).values()]
-            ratios.append(min(ms[2:]) / ms[0])
+            ratios.append(min(ms[2:]) / ms[1])
             print(
                 f"{size[0]:>4}×{size[1]:<6} {limit:>5} {ms[0]:>4.0f} ms {ms[1]:>7.0f} ms {ms[2]:>11.0f} ms "
                 f"{ms[3]:>16.0f} ms {ratios[-1]:>6.2f}×"

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import datasets
 import numpy as np
 from contenders import ON_GPU, Outcome, Workload, ours, stock_trainer, trl_sft
 from material import picture_file, prose
@@ -43,16 +44,16 @@ def write_rows(scenario: str, steps: int, share: float, folder: Path) -> Path:
     return path
 
 
-def contenders(scenario: str, work: Workload, passes: int) -> dict[str, Callable[[], Outcome]]:
+def contenders(scenario: str, work: Workload, passes: int, slow_passes: int) -> dict[str, Callable[[], Outcome]]:
     budget = BUDGET | {"gradient_accumulation": 1 if ON_GPU or scenario == "questions" else 2}
     found = {
         "train": partial(ours, work, passes, budget | {"share_prefix": scenario == "questions"}),
-        STOCK: partial(stock_trainer, work, passes, 1, False),
+        STOCK: partial(stock_trainer, work, slow_passes if scenario == "questions" else passes, 1, False),
     }
     if scenario == "lora":
         found["train, compile"] = partial(ours, work, passes + 1, budget | {"compile": True})
         found["train, cache_features"] = partial(ours, work, passes, budget | {"cache_features": "20GiB"})
-        found["TRL, 4 padded rows, checkpointing"] = partial(trl_sft, work, passes, 4, True)
+        found["TRL, 4 padded rows, checkpointing"] = partial(trl_sft, work, slow_passes, 4, True)
     if ON_GPU:  # There, one row at a time is not a peer's best.
         found["Trainer, 4 padded rows"] = partial(stock_trainer, work, passes, 4, False)
     return found
@@ -90,7 +91,7 @@ def compare(scenario: str, options: argparse.Namespace, folder: Path, peak_rate:
     work = Workload(folder / "model", data, ROWS_PER_STEP[scenario], has_lora=scenario != "full")
     print(f"{scenario}: {options.steps * work.rows_per_step} rows, {share:g} of the depth and vocabulary", flush=True)
     outcomes: dict[str, Outcome] = {}
-    for name, run in contenders(scenario, work, options.passes).items():
+    for name, run in contenders(scenario, work, options.passes, options.slow_passes).items():
         if options.only and not any(name.startswith(start) for start in options.only):
             continue
         outcomes[name] = outcome = in_own_process(run)
@@ -106,7 +107,11 @@ def compare(scenario: str, options: argparse.Namespace, folder: Path, peak_rate:
             line += f", {needed_flop(work) / median / peak_rate:.0%} of the peak rate"
         print(line + ("" if outcome.waiting_share is None else f", waits {outcome.waiting_share:.1%}"), flush=True)
     for name, peer in itertools.product(outcomes, repeat=2):
-        if name.startswith("train") and not peer.startswith("train"):
+        if (
+            name.startswith("train")
+            and not peer.startswith("train")
+            and (name == "train" or peer.startswith("Trainer"))
+        ):
             summarize = sum if "cache" in name else statistics.median  # A cache is charged for being filled.
             own, other = (summarize(outcomes[one].seconds[-options.passes :]) for one in (name, peer))
             print(f"  {name} is {other / own:.2f}× {peer}", flush=True)
@@ -116,11 +121,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", default=list(ROWS_PER_STEP), help=f"of {', '.join(ROWS_PER_STEP)}")
     parser.add_argument("--passes", type=int, default=3, help="over the rows")
+    parser.add_argument("--slow-passes", type=int, default=3 if ON_GPU else 1, help="for the two slowest peers")
     parser.add_argument("--steps", type=int, default=24 if ON_GPU else 1, help="the peers' optimizer steps in a pass")
     parser.add_argument("--depth", type=float, default=1, help="the share of the layers and vocabulary to keep")
     parser.add_argument("--only", nargs="+", help="the starts of the contenders' names")
     parser.add_argument("--peak-tflops", type=float, help="the device's rated peak; by default, it is measured")
     options = parser.parse_args()
+    datasets.disable_progress_bars()
     print_setup("transformers", "peft", "trl")
     peak_rate = 1e12 * options.peak_tflops if options.peak_tflops else in_own_process(product_rate)
     print(f"The peak rate is {peak_rate / 1e9:,.0f} GFLOP/s.")

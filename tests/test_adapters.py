@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 import torch
+from helpers import gradients
 from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from hf_plm import PLMCollator, PLMProcessor, UsageError, load_model, prepare_dataset, train
+from hf_plm import PLMCollator, PLMProcessor, TrainConfig, UsageError, load_model, prepare_dataset, train
 from hf_plm.testing import tiny_model, tiny_tokenizer
+from hf_plm.training.lora import add_lora
 
 LORA = {"lora_rank": 2, "training_steps": 2, "save_every": 1}
 
@@ -139,3 +141,20 @@ def test_a_run_goes_on_from_an_adapter_without_another_base(config, plm_folder, 
         shutil.rmtree(run / "checkpoint-2")
         train(config(name, **options | changes, resume=True))
         torch.testing.assert_close(adapter_in(run), whole, rtol=0, atol=0)
+
+
+def test_our_lora_layer_has_the_loss_and_gradients_of_pefts(model, processor, examples):
+    from peft.tuners.lora import Linear
+
+    adapted = add_lora(model, TrainConfig(lora_rank=2, lora_alpha=3, lora_targets=["language", "vision"]), None, [])
+    layers, batch = (
+        [one for one in adapted.modules() if isinstance(one, Linear)],
+        PLMCollator(processor)(list(examples)[:3]),
+    )
+    for layer in layers:
+        torch.nn.init.normal_(layer.lora_B["default"].weight, std=0.1)
+    ours = gradients(adapted, loss := adapted(**batch).loss)
+    for layer in layers:
+        assert type(layer) is not Linear
+        layer.__class__ = Linear
+    torch.testing.assert_close((loss, ours), (expected := adapted(**batch).loss, gradients(adapted, expected)))

@@ -18,6 +18,7 @@ import hf_plm
 from hf_plm import load_model, prepare_dataset
 from hf_plm.cli import COMMANDS
 from hf_plm.cli.arguments import parse_settings
+from hf_plm.commands.demo import write_dataset
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GLOBINS = Path("/usr/share/doc/hmmer/examples/tutorial/globins45.fa")
@@ -127,3 +128,16 @@ def test_the_protein_example(example, tmp_path):
     losses = [record["eval_loss"] for record in read_jsonl(tmp_path / "model/metrics.jsonl") if "eval_loss" in record]
     assert losses[-1] < losses[0]
     assert re.search(r"fine-tuned: [\d.]+% in 1, [\d.]+% in 4", printed)
+
+
+def test_the_alignment_examples(example, seeing, tmp_path):
+    write_dataset(tmp_path / "data")
+    for path in (tmp_path / "data").glob("*.jsonl"):
+        write_jsonl(path, read_jsonl(path)[:8])
+    shutil.copytree(seeing, tmp_path / "model")
+    for name in ("dpo", "grpo"):
+        assert re.search(
+            r"before step 0 .*eval_exact_match.*after step 0 .*eval_exact_match",
+            example(f"{name}.py", tmp_path, "--steps", 1),
+            re.DOTALL,
+        )

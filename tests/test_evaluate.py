@@ -100,11 +100,17 @@ def test_the_users_own_functions(cli, seeing, colours, caplog):
     assert run(seeing, colours, metrics=[lambda prediction, answers: len(prediction)])["lambda"] == 1
 
 
-def test_swapping_pictures_tells_a_model_that_looks_from_one_that_does_not(seeing, guessing, colours, caplog):
+def test_swapping_pictures_tells_a_model_that_looks_from_one_that_does_not(seeing, colours, caplog):
     results = run(seeing, colours, swap_media=True)
     assert results["swapped_exact_match"] < 0.5 < results["exact_match"] and results["swapped_loss"] > results["loss"]
     assert "may not be looking" not in caplog.text
-    run(guessing, colours, swap_media=True)
+    blind = load_model(seeing)
+    blind.model.multi_modal_projector.linear_1.weight.data.zero_()
+    evaluate(
+        EvaluateConfig(data=colours, swap_media=True, max_new_tokens=4),
+        model=blind,
+        processor=PLMProcessor.from_pretrained(seeing),
+    )
     assert "may not be looking" in caplog.text
 
 

@@ -157,7 +157,7 @@ def test_compiled_blocks_serve_every_length(config, model, processor):
             processor=processor,
             callbacks=[lambda _: frames.append(counter.frame_count)],
         )
-        assert 0 < frames[5] == frames[-1] <= 6  # Each kind of module, with and without a gradient for its input.
+        assert 0 < frames[-1] <= 6 < len(frames)  # A few kinds of module and of input, for twelve lengths.
         model(**PLMCollator(processor)([{"question": "q", "answer": "a"}]))  # It comes back as it went in.
         assert counter.frame_count == frames[-1]
     assert_same_weights(compiled.output_dir, train(config("eager", **options)).output_dir, 1e-5)

@@ -71,6 +71,7 @@ def run(config: DemoConfig) -> int:
             overwrite=True,
             freeze=["vision", "language"],
             micro_batch_size=8,
+            share_prefix=True,  # Most of a row is the system text.
             training_steps=config.training_steps,
             warmup_steps=10,
             learning_rate=2e-3,

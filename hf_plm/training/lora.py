@@ -40,6 +40,8 @@ def add_lora(model: PreTrainedModel, config: TrainConfig, base: str | None, toke
     """The model inside peft's wrapper. `base` is where its weights are stored; the rows of `tokens` are trained too."""
     from peft import LoraConfig, get_peft_model
 
+    from hf_plm.training.lora_layer import InPlaceLoraLinear
+
     rows: list[int] | dict[str, list[int]] = tokens  # peft gives a tied head the embedding's rows by itself.
     if tokens and model.lm_head.weight is not model.get_input_embeddings().weight:
         embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
@@ -47,6 +49,7 @@ def add_lora(model: PreTrainedModel, config: TrainConfig, base: str | None, toke
     lora = LoraConfig(
         **lora_settings(model, config), lora_dropout=config.lora_dropout, trainable_token_indices=rows or None
     )
+    lora._register_custom_module({nn.Linear: InPlaceLoraLinear})  # as peft's manual has it
     torch.manual_seed(config.seed)
     adapted = get_peft_model(model, lora)
     adapted.peft_config["default"].base_model_name_or_path = base

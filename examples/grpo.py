@@ -1,0 +1,41 @@
+"""GRPO from a briefly trained demo model: an answer earns a reward if it names the picture.
+
+hf-plm demo --training-steps 40
+python examples/grpo.py hf-plm-demo
+"""
+
+import argparse
+from pathlib import Path
+
+from hf_plm import TrainConfig, train
+
+
+def is_short(completion_ids, **columns):
+    """A reward of your own takes lists, as in TRL."""
+    return [float(len(ids) <= 4) for ids in completion_ids]
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("demo", type=Path, help="the folder that the demo wrote")
+parser.add_argument("--steps", type=int, default=60)
+options = parser.parse_args()
+
+config = TrainConfig(
+    model=options.demo / "model",
+    data=options.demo / "data/train.jsonl",
+    eval_data=options.demo / "data/test.jsonl",
+    output_dir=options.demo / "grpo",
+    objective="grpo",
+    rewards=["exact_match", is_short],
+    reward_weights=[1.0, 0.1],
+    num_generations=8,
+    max_new_tokens=5,
+    generation_batch_size=64,
+    freeze=["vision", "language"],
+    share_prefix=True,
+    micro_batch_size=8,
+    training_steps=options.steps,
+    learning_rate=5e-4,
+    log_every=10,
+)
+train(config)
