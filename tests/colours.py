@@ -36,12 +36,13 @@ def colour_model(folder, looks):
     answers = torch.tensor([[ord(name), processor.tokenizer.eot_id] for name in COLOURS])
     ids = torch.cat([prompts["input_ids"], answers], 1)
     labels = torch.cat([torch.full_like(prompts["input_ids"], -100), answers], 1)
-    # Without attention it learns the form of an answer, and nothing about pictures, not even to ignore them.
+    if not looks:
+        model.model.multi_modal_projector.linear_2.weight.data.zero_()
+    # A blind model's attention is not trained, or it would learn to pass pictures by.
     parts = [one for name, one in model.named_parameters() if "language" in name and (looks or "attn" not in name)]
     optimizer = torch.optim.Adam(parts, 3e-3)
-    for step in range(80):
-        pixels = prompts["pixel_values"].roll(0 if looks else step, 1)
-        model(input_ids=ids, labels=labels, pixel_values=pixels).loss.backward()
+    for _ in range(80):
+        model(input_ids=ids, labels=labels, pixel_values=prompts["pixel_values"]).loss.backward()
         optimizer.step()
         model.zero_grad()
     model.save_pretrained(folder / "model")

@@ -235,7 +235,7 @@ def test_random_data_tries_the_worst_case_and_saves_nothing(cli, plm_folder, tmp
     train(
         config(data="random", training_steps=1, max_tokens=1500, max_batch_tiles=300), model=model, processor=processor
     )
-    assert shapes == [1500, 300]
+    assert shapes[1:] == [1500, 300]  # The first is the tile that checks the model against the processor.
 
 
 @pytest.mark.parametrize("streaming", [False, True])

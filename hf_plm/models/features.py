@@ -46,8 +46,13 @@ def run_tower(plm: PerceptionLMForConditionalGeneration, batch: PackedBatch, til
     if not tiles.is_cpu or (torch.is_grad_enabled() and not is_frozen(tower)) or has_dropout(tower):
         return run(tiles)
     # A tile's last bits may depend on what it is run with, and those in the cache must not.
-    at_once = 1 if batch.feature_cache else max(_PIXELS_AT_ONCE // tiles.shape[-1] ** 2, 1)
+    at_once = 1 if batch.feature_cache else tiles_at_once(tiles.shape[-1])
     return torch.cat([run(some) for some in tiles.split(at_once)])
+
+
+def tiles_at_once(tile_size: int) -> int:
+    """How many a frozen tower takes on a CPU."""
+    return max(_PIXELS_AT_ONCE // tile_size**2, 1)
 
 
 def is_frozen(tower: nn.Module) -> bool:

@@ -27,7 +27,7 @@ from hf_plm.storage import JsonDict, PathLike, expand_user
 from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.tokenizer.layout import unfold
 
-_TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "chat_template", "pad_token")
+_TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "chat_template")
 _NO_EFFECT = ("trust_remote_code", "use_fast", "backend")  # They choose among implementations, and here there is one.
 
 
@@ -114,7 +114,9 @@ class PLMProcessor(ProcessorMixin):
         """
         hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         settings, tokenizer_source = read_settings(expand_user(source), hub_options)
-        tokenizer_options = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}
+        tokenizer_options = {
+            name: options.pop(name) for name in list(options) if name in _TOKENIZER_OPTIONS or name.endswith("_token")
+        }
         options = {STOCK_SETTINGS.get(name, name): value for name, value in options.items() if name not in _NO_EFFECT}
         tokenizer = options.pop("tokenizer", None)
         if tokenizer is None:

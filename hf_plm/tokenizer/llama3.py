@@ -96,9 +96,11 @@ class Llama3Tokenizer(MetaCalls):
 
     def _normalize_state(self) -> None:
         """Put the state in one form, however it was loaded, so that equal tokenizers hash equally."""
-        self._special_tokens_map = {role: str(token) for role, token in self._special_tokens_map.items() if token}
+        flagged = {token.content: token for token in self.added_tokens_decoder.values() if _has_flags(token)}
+        roles = {role: str(token) for role, token in self._special_tokens_map.items() if token}
+        self._special_tokens_map = {role: flagged.get(name, name) for role, name in roles.items()}
         self.SPECIAL_TOKENS_ATTRIBUTES = sorted(set(self.SPECIAL_TOKENS_ATTRIBUTES))
-        named = set(self._special_tokens_map.values())
+        named = set(roles.values())
         special = (token.content for token in self.added_tokens_decoder.values() if token.special)
         self._extra_special_tokens = [token for token in special if token not in named]
         self.init_kwargs = {name: getattr(self, name, None) for name in self._saved_settings}

@@ -12,6 +12,7 @@ from transformers import PerceptionLMForConditionalGeneration
 
 from hf_plm.config import TrainConfig
 from hf_plm.config.shared import PARTS
+from hf_plm.models.features import tiles_at_once
 from hf_plm.models.precision import cpu_supports
 from hf_plm.training.loss import logit_rows
 from hf_plm.training.model_setup import Checkpointing, blocks_in
@@ -247,9 +248,12 @@ class MemoryModel:
 
     def _tower_forward(self) -> float:
         """What a block needs even when it keeps nothing."""
-        stack = self.shape.vision
+        stack, workload = self.shape.vision, self.workload
         tiles = (6 if self._value == 2 else 4) * self._pixels()  # normalized in float32, and autocast's copy
-        return tiles + self._positions("vision") * self._value * (2 * stack.mlp_width + 4 * stack.width)
+        whole = tiles + self._positions("vision") * self._value * (2 * stack.mlp_width + 4 * stack.width)
+        if self._on_gpu or self._shards > 1 or self.has_gradients("vision"):
+            return whole
+        return whole * min(tiles_at_once(workload.tile_size) / max(workload.tiles, 1), 1)
 
     def _projector(self) -> float:
         """It runs on every patch, before the pooling."""
