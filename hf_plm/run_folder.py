@@ -60,11 +60,20 @@ def read_metrics(folder: Path) -> list[JsonDict]:
     return list(read_json_lines(folder / METRICS_FILE))
 
 
-def read_run_config(folder: Path) -> JsonDict | None:
-    """The settings of the run that this is the folder of, or a checkpoint or the adapter of."""
+def run_to_evaluate(given: JsonDict) -> JsonDict | None:
+    """The config of the run that `evaluate`'s settings name, by its folder, a checkpoint or its adapter.
+
+    None if they name both a model and data, and so need no run's.
+    """
+    name = given.get("run") or given.get("model")
+    if not name or (given.get("model") and given.get("data") is not None):
+        return None
+    folder = Path(name).expanduser()
     for run in (folder, folder.parent):
         if (run / CONFIG_FILE).is_file() and (run == folder or folder.name.startswith(_MODEL_FOLDERS)):
             return yaml.safe_load((run / CONFIG_FILE).read_bytes()) | {"output_dir": str(run)}
+    if given.get("run"):
+        raise UsageError(f"run is {name}, which holds no run. Give a run's output_dir.")
     return None
 
 

@@ -71,6 +71,13 @@ def test_the_log_says_when_the_last_model_is_worse_or_none_was_better(scored, ca
     assert f"That one is in {folder / 'checkpoint-1'}" in printed and "never better than before step 0" in printed
 
 
+def test_a_score_may_be_better_when_it_is_lower(scored):
+    assert (
+        train(scored("run", 9, 3, 1, 2, training_steps=3, greater_is_better=False, deliver="best")).metrics["best_step"]
+        == 2
+    )
+
+
 def test_patience_survives_resuming(scored, tmp_path):
     train(scored("run", 0, 3, 2, 1, 1, early_stopping=3, save_every=2))
     cut_short(tmp_path / "run", 2)

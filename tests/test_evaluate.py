@@ -153,6 +153,52 @@ def test_a_runs_own_held_out_rows_by_its_config_or_its_folder(cli, config, plm_f
         evaluate(config())
 
 
+def test_held_out_text_rows_are_found_by_their_content_when_they_move(config, plm_folder, tmp_path):
+    def held_out(**settings):
+        evaluate(EvaluateConfig(run=tmp_path / "run", max_new_tokens=1, **settings))
+        return sorted(record["question"] for record in read_jsonl("predictions.jsonl"))
+
+    files = {}
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        files[tmp_path / name / "train.jsonl"] = [{"question": f"{name}{index}", "answer": "y"} for index in range(10)]
+    folder = train(
+        config(data=[write_jsonl(*item) for item in files.items()], eval_share=0.25, sample_answers=9)
+    ).output_dir
+    expected = sorted(answer["question"] for answer in read_jsonl(folder / "metrics.jsonl")[-1]["answers"])
+    assert held_out() == held_out(model=plm_folder, conversation_format="plm_sft") == expected and len(expected) == 5
+    Path("predictions.jsonl").rename("base.jsonl")
+    for path, rows in files.items():
+        write_jsonl(path, rows[-1:] + rows[:-1])
+    assert held_out(baseline="base.jsonl") == expected
+    assert not any("baseline" in record for record in read_jsonl("predictions.jsonl"))
+
+
+def test_flags_override_a_runs_settings_wherever_it_has_moved(cli, config, data_file, tmp_path):
+    settings = config(
+        eval_data=data_file, max_new_tokens=1, metrics=["anls"], training_steps=1, lora_rank=2, load_in_4bit=True
+    )
+    folder = train(settings).output_dir.rename(tmp_path / "moved")
+    delivered = run(folder, data_file, generate=False)["loss"]
+    for arguments in (
+        ["--model", folder],
+        ["--config", folder / "train_config.yaml"],
+        ["--run", folder, "--data", data_file],
+    ):
+        assert json.loads(cli("evaluate", *arguments, "--no-generate").out)["loss"] == pytest.approx(delivered)
+    assert "max_new_tokens, 128" in cli("evaluate", "--model", folder, "--max-new-tokens", 128, "--max-eval-rows", 3)
+
+
+def test_other_files_are_not_replaced_and_a_functions_column_must_exist(cli, seeing, colours):
+    with pytest.raises(UsageError, match="is no page"):
+        run(seeing, colours, html=colours)
+    with pytest.raises(UsageError, match="takes solution, but no row has"):
+        run(seeing, colours, metrics=[lambda completions, solution: [0] * len(completions)])
+    cli("generate", "--model", seeing, "--data", colours)
+    with pytest.raises(UsageError, match="answers of hf-plm generate"):
+        run(seeing, colours)
+
+
 MEASURE = """{
   title: page.title, injected: all('script, dd b, th b').length,
   pictures: all('.worst img').map(one => one.naturalWidth),

@@ -145,9 +145,9 @@ def test_a_chat_answers_as_its_whole_conversation_would_and_sees_its_picture_onc
     start = Conversation((), (Media("image", str(media / "coffee.jpg")),))
     chat = Chat(restless, processor, Decoding(max_new_tokens=8), start, 0)
     with inference(restless):
-        answers = [chat.ask(question, lambda text: None) for question in ("What?", "Why?", "And?")]
+        answers = [chat.ask(question, lambda text: None) for question in ("What?", "Why?" * 40, "And?")]
     assert len(tiles) == 1
-    for question, answer in zip(("What?", "Why?", "And?"), answers, strict=True):
+    for question, answer in zip(("What?", "Why?" * 40, "And?"), answers, strict=True):
         messages.append({"role": "user", "content": question})
         assert (
             answer.ids

@@ -11,10 +11,13 @@ LISTED = "Which vitamin is in Plan A. Choose.\nA. a cat\nB. A dog.\nC. 12\nAnswe
 INLINE = "Which? (A) a cat (B) a dog (C) 12"
 
 
-@pytest.mark.parametrize("question", [LISTED, INLINE])
+@pytest.mark.parametrize(
+    "question", [LISTED, INLINE, "Which?\nA.a cat\nB.a dog\nC.12", "Which? (a) a cat (b) a dog (c) 12"]
+)
 @pytest.mark.parametrize("answer", ["B", "(B)", "a dog", "B. a dog"])
 def test_a_choice_is_named_by_its_letter_or_its_text(question, answer):
     right = ["B", "b", "(B)", "B.", "B) a dog", "A dog", "a dog.", "The answer is B.", "Answer: (B)", "**B**"]
+    right += ["B\nBecause it barks.", "B, a dog", "B - a dog", "(B)a dog", "B.a dog"]
     wrong = ["A", "a cat", "(A) a cat", "C", "12", "", "Both", "B or C", "Bird"]
     assert [score_answer("choice", one, [answer], question) for one in right + wrong] == [1] * len(right) + [0] * len(
         wrong

@@ -37,6 +37,7 @@ class PLMCollator:
             Join the examples into one row, in which they cannot see each other, instead of padding them on the right.
         transform (`Callable`, *optional*):
             Augmentation: a function from PIL picture to PIL picture, applied at each read before tiles are cut.
+            Unlike `PLMTrainer`, a stock `Trainer` applies it to held-out rows too, and does not resume it exactly.
         for_generation (`bool`, *optional*, defaults to `False`):
             Give prompts without their last answers, padded on the left, for `model.generate` and `Seq2SeqTrainer`.
             They have no `labels`, from which that would take a false loss. For `compute_metrics`, use `PLMTrainer`.

@@ -13,8 +13,8 @@ import yaml
 from hf_plm.config import EvaluateConfig, evaluation_settings
 from hf_plm.config.base import Config, Data, Function, flag
 from hf_plm.errors import UsageError, quoted, suggestion
-from hf_plm.run_folder import CONFIG_FILE
-from hf_plm.storage import parse_yaml
+from hf_plm.run_folder import CONFIG_FILE, run_to_evaluate
+from hf_plm.storage import JsonDict, parse_yaml
 
 Setting = Field[object]
 
@@ -71,11 +71,27 @@ def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> 
         saved = Path(given["output_dir"], CONFIG_FILE).expanduser()
         if saved.is_file():
             given["config"] = str(saved)
-    if "config" in given:
-        stored = _read_config(given["config"], [*known.values(), *fields(command.shares_config_with)])
-        is_of_a_run = command.settings is EvaluateConfig and not stored.keys() <= known.keys()
-        given = evaluation_settings(stored, given) if is_of_a_run else stored | given
-    return command.settings(**{name: _convert(known[name], value) for name, value in given.items() if name in known})
+    source = given.pop("config", None)
+    stored = _read_config(source, [*known.values(), *fields(command.shares_config_with)]) if source else {}
+    if command.settings is EvaluateConfig:
+        return _evaluate_config(source, stored, given, known)
+    return command.settings(**_typed(stored | given, known))
+
+
+def _evaluate_config(source: str | None, stored: JsonDict, given: JsonDict, known: dict[str, Setting]) -> Config:
+    """The settings of a run, from its config or its folder, lie under those that are given."""
+    if stored.keys() <= known.keys():
+        given = _typed(stored | given, known)
+        training = run_to_evaluate(given)
+    else:
+        given, training = _typed(given, known), stored
+        if source and Path(source).name == CONFIG_FILE:  # The run may have moved since it wrote that.
+            training["output_dir"] = str(Path(source).parent)
+    return EvaluateConfig(**_typed(evaluation_settings(training, given), known) if training else given)
+
+
+def _typed(values: JsonDict, known: dict[str, Setting]) -> JsonDict:
+    return {name: _convert(known[name], value) for name, value in values.items() if name in known}
 
 
 def shipped_configs() -> dict[str, Traversable]:

@@ -25,7 +25,7 @@ from hf_plm.errors import DataError, UsageError, escape, first_few
 from hf_plm.generation.answers import inference
 from hf_plm.generation.predictions import as_lines, require_replaceable
 from hf_plm.generation.results import Results
-from hf_plm.generation.scorers import load_scorers
+from hf_plm.generation.scorers import load_scorers, require_columns
 from hf_plm.generation.swap import SwappedMedia
 from hf_plm.models.features import open_feature_cache
 from hf_plm.models.forward import unwrap_plm
@@ -38,10 +38,10 @@ from hf_plm.reports.console import print_scores
 from hf_plm.reports.evaluation import evaluation_warnings
 from hf_plm.reports.mistakes import render_mistakes
 from hf_plm.rows.row_columns import RowColumns
-from hf_plm.run_folder import read_run_config
+from hf_plm.run_folder import run_to_evaluate
 from hf_plm.storage import JsonDict, read_json_lines
 from hf_plm.tasks.conversation.eval_rows import load_eval_rows
-from hf_plm.tasks.conversation.evaluation import Evaluation, Measured, baseline_key
+from hf_plm.tasks.conversation.evaluation import Baseline, Evaluation, Measured, baseline_key
 from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.training.distributed import (
     main_process_first,
@@ -102,7 +102,9 @@ def evaluate(
     elif config.load_in_4bit:
         logger.warning("load_in_4bit does nothing to a model in memory, which is evaluated as it is.")
     if config.generate:
-        require_replaceable(Path(config.predictions))
+        require_replaceable(Path(config.predictions), keeps_resumable=True)
+    if config.html:
+        _require_page_or_nothing(Path(config.html))
     if config.load_in_4bit:
         require_bitsandbytes("load_in_4bit")
     parse_sources(required(config.data, "data"), config.datasets_yaml)
@@ -113,17 +115,18 @@ def evaluate(
         return _Job(config).run(model, processor)
 
 
+def _require_page_or_nothing(path: Path) -> None:
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise UsageError(f"html is {path}, which exists and is no page. Give another name, such as report.html.")
+
+
 def _with_run_settings(config: EvaluateConfig | TrainConfig) -> EvaluateConfig:
     if isinstance(config, TrainConfig):
         return EvaluateConfig(**evaluation_settings(vars(config), {}))
-    if config.data is not None:
-        return config
-    training = read_run_config(Path(config.run or config.model or "")) if config.run or config.model else None
-    if training is None and config.run:
-        raise UsageError(f"run is {config.run}, which holds no run. Give a run's output_dir.")
     given = {
         item.name: getattr(config, item.name) for item in fields(config) if getattr(config, item.name) != item.default
     }
+    training = run_to_evaluate(given)
     return config if training is None else EvaluateConfig(**evaluation_settings(training, given))
 
 
@@ -134,13 +137,13 @@ class _Job:
         self._scorers = load_scorers(config.metrics or _DEFAULT_METRICS, config.strip_full_stop)
         self._baseline = self._read_baseline(Path(config.baseline)) if config.baseline else {}
 
-    def _read_baseline(self, path: Path) -> dict[tuple[str, ...], str]:
+    def _read_baseline(self, path: Path) -> Baseline:
         if path.resolve() == self._predictions.resolve():
             raise UsageError(f"baseline is {path}, which the new answers would replace. Give predictions another name.")
         records = [one for one in read_json_lines(path) if {"origin", "prediction", "answers"} <= one.keys()]
         if not records:
             raise UsageError(f"baseline is {path}, which holds no predictions. Give the file of an earlier evaluate.")
-        return {baseline_key(one["origin"], one["answers"]): one["prediction"] for one in records}
+        return {baseline_key(one["origin"], one["answers"]): one for one in records}
 
     def run(self, model: nn.Module | None, processor: PLMProcessor | None) -> JsonDict:
         config, dtype = self._config, DTYPES[resolve_precision(self._config.precision)]
@@ -176,13 +179,14 @@ class _Job:
         self._examples, self._pictures = load_eval_rows(
             config, sources, processor, options, self._rejects, layout.rank > 0
         )
+        require_columns(self._scorers, self._examples)
         self._sizes = ExampleSizes.of(self._examples)
         self._swapped = (
             SwappedMedia(self._examples, self._pictures, self._sizes.tiles > 0) if config.swap_media else None
         )
         self._groups = _values_in(self._examples, config.group_by) if config.group_by else None
 
-    def _measure(self, evaluation: Evaluation, examples: Dataset, baseline: dict[tuple[str, ...], str]) -> Measured:
+    def _measure(self, evaluation: Evaluation, examples: Dataset, baseline: Baseline) -> Measured:
         is_alone = evaluation.layout.world_size == 1
         with nullcontext() if is_alone else sync_errors():
             own = evaluation.measure(examples, self._sizes, baseline)

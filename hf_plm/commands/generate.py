@@ -1,7 +1,7 @@
 """`generate`: answers from Python; and from the command line, to one question or to a file of them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -100,6 +100,8 @@ def generate(
 
 
 def _prompts(processor: PLMProcessor, questions: Sequence[Any], options: ReadOptions) -> list[Example]:
+    if not isinstance(questions, Sized):
+        questions = list(questions)
     if not len(questions):
         return []
     if is_example(questions[0]):

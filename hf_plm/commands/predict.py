@@ -22,7 +22,7 @@ from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
 from hf_plm.errors import DataError, UsageError, escape, plural, short_origin
 from hf_plm.generation.answers import Answerer, inference
 from hf_plm.generation.decoding import Decoding
-from hf_plm.generation.predictions import as_lines, prediction_record, require_replaceable
+from hf_plm.generation.predictions import RESUME_KEY, as_lines, prediction_record, require_replaceable
 from hf_plm.models.precision import in_precision
 from hf_plm.models.weights import weights_fingerprint
 from hf_plm.processor import PLMProcessor
@@ -44,8 +44,6 @@ from hf_plm.training.model_setup import require_bitsandbytes
 from hf_plm.training.step import with_progress
 
 logger = logging.getLogger(__name__)
-
-_KEY = "key"  # of a record: a digest of its row, the model and the settings, by which it is known when resuming
 
 
 def predict(config: GenerateConfig) -> int:
@@ -91,7 +89,9 @@ def _predict(config: GenerateConfig, path: Path) -> None:
         batches = answerer.answer(examples, answerer.own(plan), lambda row: (int(keys[row], 16),))
         for batch in with_progress(islice(chain(batches, repeat(None)), rounds), "Answering", rounds):
             records = (
-                [prediction_record(one, processor) | {_KEY: keys[one.index]} for one in batch.answers] if batch else []
+                [prediction_record(one, processor) | {RESUME_KEY: keys[one.index]} for one in batch.answers]
+                if batch
+                else []
             )
             records, errors = gather_object(records), gather_object(batch.errors if batch else [])
             if is_main:
@@ -146,7 +146,7 @@ def _keys(config: GenerateConfig, examples: Dataset, model: str) -> list[str]:
 
 def _keep_earlier(path: Path, keys: list[str], overwrite: bool) -> list[str]:
     """Rewrite the file in the order of the rows, without any line that was cut short. Returns the keys that it has."""
-    records = {} if overwrite else {record.get(_KEY): record for record in read_json_lines(path)}
+    records = {} if overwrite else {record.get(RESUME_KEY): record for record in read_json_lines(path)}
     if others := records.keys() - set(keys):
         raise UsageError(
             f"{path} has {plural(len(others), 'answer')} for other rows, another model or other settings, such as "

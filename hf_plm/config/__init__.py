@@ -24,6 +24,7 @@ from hf_plm.config.training import AlignmentConfig, HardwareConfig, Optimization
 from hf_plm.errors import UsageError
 from hf_plm.storage import JsonDict
 
+_OF_ANSWERS = ("max_new_tokens", "strip_full_stop")
 _DEFAULT_BETAS = {"dpo": 0.1, "ipo": 0.1, "simpo": 2.0}
 
 
@@ -61,7 +62,7 @@ class EvaluateConfig(ScoreConfig):
                 raise conflict(f"{name}, which needs answers, and turning generate off")
 
     def idle_settings(self) -> dict[str, str]:
-        of_answers = () if self.generate else ("batch_size", "max_new_tokens", "strip_full_stop")
+        of_answers = () if self.generate else ("batch_size", *_OF_ANSWERS)
         idle = super().idle_settings() | dict.fromkeys(of_answers, "with generate off")
         return idle if self.eval_share else idle | {"seed": "without eval_share"}
 
@@ -90,8 +91,13 @@ def evaluation_settings(training: Mapping[str, Any], given: Mapping[str, Any]) -
         settings["metrics"] = training.get("rewards")
     if not float(settings.get("eval_share") or 0):
         settings.pop("seed", None)
-    for name in ("replication_factor", "micro_batch_size", "max_group_size"):  # They were chosen for training.
-        settings.pop(name, None)
+    for name in ("replication_factor", "micro_batch_size", "max_group_size", "load_in_4bit"):
+        settings.pop(name, None)  # They were chosen for training.
+    if not given.get("generate", True):
+        settings = {name: one for name, one in settings.items() if name not in ("metrics", *_OF_ANSWERS)}
+    for metric in () if "metrics" in given else as_list(settings.get("metrics")) or ():
+        if isinstance(metric, str) and (metric.startswith("__main__:") or "<" in metric):
+            raise UsageError(f"The run's score {metric} was a function in memory. Give metrics, as in scores.py:name.")
     return settings | dict(given)
 
 
@@ -166,7 +172,7 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
             raise UsageError(f"beta is 0, with which {self.objective} learns nothing. Raise it.")
 
     def _check_combinations(self) -> None:
-        for name in ("metrics", "best_metric", "early_stopping", "deliver"):
+        for name in ("metrics", "best_metric", "greater_is_better", "early_stopping", "deliver"):
             if getattr(self, name) not in (None, "last") and not self.evaluates:
                 raise UsageError(f"{name} needs held-out data. Set eval_share, eval_data or eval_split.")
         frozen = set(self.freeze or ())

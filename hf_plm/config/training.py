@@ -115,6 +115,7 @@ class OutputConfig(Config):
     best_metric: str | None = setting(
         None, "The held-out figure by which a model is the best; by default the loss or, for grpo, the reward."
     )
+    greater_is_better: bool | None = setting(None, "Of best_metric; by default, true unless its name ends in loss.")
     early_stopping: int | None = setting(
         None, "Stop after this many evaluations in a row with no new best.", at_least=1, may_change=True
     )

@@ -137,7 +137,7 @@ def load_examples(
 def _require_no_reading(options: ReadOptions, name: str) -> None:
     require_no_split(options.split, name)
     for setting in ("media_root", "columns", "ignore_columns", "encoding"):
-        if getattr(options, setting):
+        if getattr(options, setting) and getattr(options, setting) != options.used_columns:
             logger.warning("%s is prepared already, so %s does nothing to it.", name, setting)
 
 

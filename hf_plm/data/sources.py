@@ -7,7 +7,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -55,6 +55,7 @@ class ReadOptions(ParseOptions):
     for_pairs: bool = field(default=False, repr=False)  # A row that is no usable preference pair is a bad row.
     retry_downloads: bool = field(default=True, repr=False)  # those that failed when the cache was made
     num_proc: int | None = field(default=None, repr=False)
+    used_columns: Sequence[str] = field(default=(), repr=False)  # those of `ignore_columns` that the user did not list
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +66,7 @@ class ReadOptions(ParseOptions):
         from hf_plm.rows.column_mapping import COLUMNS
 
         others = [name for name in columns if name.lower() not in COLUMNS and name not in (self.columns or {}).values()]
-        return replace(self, ignore_columns=[*self.ignore_columns, *others]) if others else self
+        return replace(self, ignore_columns=[*self.ignore_columns, *others], used_columns=others) if others else self
 
     @staticmethod
     def from_config(config: DataConfig) -> "ReadOptions":

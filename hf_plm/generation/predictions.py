@@ -10,8 +10,9 @@ from hf_plm.media.regions import first_box, first_interval
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.visuals import Visual, read_header
 from hf_plm.rows.row_columns import RowColumns
-from hf_plm.storage import JsonDict
+from hf_plm.storage import JsonDict, read_json_lines
 
+RESUME_KEY = "key"  # of a record of `generate`: a digest of its row, the model and the settings
 _SCALE = 1000  # of PLM's boxes
 
 
@@ -56,11 +57,13 @@ def as_lines(records: Iterable[JsonDict]) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def require_replaceable(path: Path) -> None:
+def require_replaceable(path: Path, keeps_resumable: bool = False) -> None:
     """Only earlier predictions are overwritten."""
     if path.is_file():
         with path.open("rb") as stream:
             line = stream.readline()
+        if keeps_resumable and RESUME_KEY in next(read_json_lines(path), {}):
+            raise UsageError(f"predictions is {path}, which holds the answers of hf-plm generate. Choose another file.")
         is_cut = not line.rstrip().endswith(b"}")
         if b'{"origin": '.startswith(line[:11]) and (is_cut or b'"prediction": ' in line):
             return

@@ -11,16 +11,21 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
+
 from hf_plm.config.base import Function
+from hf_plm.data.columns import column
 from hf_plm.errors import UsageError, first_few, plural, quoted, suggestion
 from hf_plm.generation.answers import Answer
 from hf_plm.generation.scores import DERIVED_SCORES, SCORES, score_answer
+from hf_plm.processor.example import ROW_COLUMNS
 from hf_plm.rows.row_columns import RowColumns
 from hf_plm.storage import JsonDict
 
 _GIVEN = ("prompts", "completions", "completion_ids", "answers")
 _TAKEN_NAMES = {"origin", "prompt", "prediction", "answers", "question", "media", "columns", "rows", "loss", "step"}
 _TAKEN_NAMES |= {"accuracy", "reward", "perplexity", "token_accuracy", "baseline", "swapped", "groups"}
+_TAKEN_NAMES |= {"margin", "chosen_reward", "rejected_reward", "stop_reason", "key", "better", "worse"}
 
 
 class Scorer:
@@ -40,7 +45,10 @@ class Scorer:
         self._takes_all = any(one.kind == one.VAR_KEYWORD for one in parameters)
         self._named = [one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
         self._required = [one.name for one in parameters if one.name in self._named and one.default is one.empty]
-        self._takes_lists = self._takes_all or not {"completions", "completion_ids"}.isdisjoint(self._named)
+        takes_texts = self._required[:1] == ["prediction"]
+        self._takes_lists = not takes_texts and (
+            self._takes_all or bool({"completions", "completion_ids"} & {*self._named})
+        )
         if self._takes_lists:
             self.columns = [name for name in self._named if name not in _GIVEN]
         elif len(self._required) != 2:
@@ -53,6 +61,10 @@ class Scorer:
     def is_own(self) -> bool:
         """Whether it is the user's."""
         return self._function is not None
+
+    @property
+    def required_columns(self) -> list[str]:
+        return [name for name in self.columns if name in self._required]
 
     @property
     def names(self) -> list[str]:
@@ -86,7 +98,7 @@ class Scorer:
     def _call(self, answers: Sequence[Answer]) -> list[float | None]:
         assert self._function
         arguments = _as_columns(answers) if self._takes_lists else {}
-        absent = [name for name in self.columns if name in self._required and name not in arguments]
+        absent = [name for name in self.required_columns if name not in arguments]
         arguments |= {name: [None] * len(answers) for name in absent}
         try:
             if self._takes_lists:
@@ -178,6 +190,21 @@ def load_scorers(functions: Sequence[Function], strip_full_stop: bool = False) -
             )
         taken.add(name)
     return scorers
+
+
+def require_columns(scorers: Sequence[Scorer], rows: Dataset) -> None:
+    """A function gets None from a row that lacks its column. If all do, it would score them without a word."""
+    missing = {name: scorer.name for scorer in scorers for name in scorer.required_columns}
+    for text in column(rows, ROW_COLUMNS) if ROW_COLUMNS in rows.column_names else ():
+        if not missing:
+            return
+        present = RowColumns.from_json(text.as_py()).values
+        missing = {name: function for name, function in missing.items() if name not in present}
+    for name, function in missing.items():
+        raise UsageError(
+            f"The function {function} takes {name}, but no row has that column. Check the name; or, if the data is "
+            "prepared, give the files that it was made from."
+        )
 
 
 def score_answers(scorers: Sequence[Scorer], answers: Sequence[Answer]) -> list[dict[str, float | None]]:

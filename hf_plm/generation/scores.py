@@ -13,14 +13,17 @@ from hf_plm.media.regions import first_box, first_interval
 _ANLS_THRESHOLD = 0.5
 _RELAXED_TOLERANCE = 0.05
 _RECALL_THRESHOLDS = (0.3, 0.5, 0.7, 0.9)
-_OPTION_LABEL = re.compile(r"(?:^|(?<=\s))[(\[]?([A-Z])[.):\]]\s+")
+_OPTION_LABEL = re.compile(r"(?:^|(?<=\s))[(\[]?([A-Za-z])[.):\]]\s*")
 _ANSWER_LEAD = re.compile(r"(?:the )?(?:correct |best )?(?:answer|option|choice)(?: is)?:? (?:option )?")
 _LETTER = re.compile(r"[(\[]?([a-z])(?:[.):\]]+(?: .*)?)?")
+_LETTER_AND_TEXT = re.compile(r"[(\[]?([a-z])[-–.,:)\] ]+(.+)")
 
 
 def score_answer(name: str, prediction: str, answers: Sequence[str], question: str = "") -> float | None:
     """One of `SCORES`, against the accepted answer that suits it best; None if none of those is of its kind."""
-    score = partial(_same_choice, options=options_in(question)) if name == "choice" else SCORES[name]
+    score = SCORES[name]
+    if name == "choice":  # Any later lines are its reasons.
+        score, prediction = partial(_same_choice, options=options_in(question)), prediction.strip().partition("\n")[0]
     scores = [score(_normalized(prediction), _normalized(answer)) for answer in answers]
     return max((float(one) for one in scores if one is not None), default=None)
 
@@ -56,7 +59,7 @@ def options_in(question: str) -> dict[str, str]:
     """The text of each option that a question lists as `A. …` or `(A) …`, by its letter; both in lower case."""
     labels: list[re.Match[str]] = []
     for label in _OPTION_LABEL.finditer(question):
-        if label[1] == "A" and len(labels) < 2:  # An earlier one was only the end of a sentence.
+        if label[1] in "Aa" and len(labels) < 2:  # An earlier one was only the end of a sentence.
             labels = [label]
         elif labels and ord(label[1]) == ord(labels[-1][1]) + 1:
             labels.append(label)
@@ -79,6 +82,9 @@ def _chosen(text: str, options: dict[str, str]) -> str:
     letter = _LETTER.fullmatch(text)
     if text not in options and text in options.values():
         return next(name for name, option in options.items() if option == text)
+    both = _LETTER_AND_TEXT.fullmatch(text)
+    if both and options.get(both[1]) == both[2]:
+        return both[1]
     return letter[1] if letter and (letter[1] in options or not options) else text
 
 

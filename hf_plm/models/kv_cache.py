@@ -34,9 +34,8 @@ class KVCache:
         """Make room for one token in each of these lanes, to come after `steps` new ones."""
         end = self._start + (max(steps) + 1) * self._num_lanes
         if end > self._positions.shape[1]:
-            self._positions = torch.nn.functional.pad(
-                self._positions, (0, _STEPS_PER_GROWTH * self._num_lanes), value=-1
-            )
+            room = end - self._positions.shape[1] + _STEPS_PER_GROWTH * self._num_lanes
+            self._positions = torch.nn.functional.pad(self._positions, (0, room), value=-1)
         own_lanes, own_steps = torch.tensor([lanes, steps], device=positions.device)
         self._slots, self._now = self._start + own_steps * self._num_lanes + own_lanes, positions[:, None]
         self._positions[own_lanes, self._slots] = positions.int()

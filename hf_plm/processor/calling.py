@@ -162,6 +162,8 @@ def model_inputs(
     options: CallOptions,
     with_masks: bool = False,
 ) -> BatchFeature:
+    if not rows:
+        raise UsageError("The processor was given an empty batch. Give it at least one text or picture.")
     unfolded, masks, visuals = zip(*(_unfold(row, encoder, tokenizer, options) for row in rows), strict=True)
     padded = tokenizer.pad(
         {"input_ids": list(unfolded)},

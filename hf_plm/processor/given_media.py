@@ -34,12 +34,14 @@ def _is_frame(value: object) -> bool:
     return getattr(value, "ndim", 0) == 3 or is_frame(value)
 
 
-def as_file(value: Any) -> Any:
+def as_file(value: Any, keeps_pil: bool = False) -> Any:
     """The value, with each PIL picture and array in it as an uncompressed file. PNG would take far longer."""
     if isinstance(value, Mapping):
-        return {key: as_file(one) for key, one in value.items()}
+        return {key: as_file(one, keeps_pil) for key, one in value.items()}
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 3:
-        return [as_file(one) for one in value]
+        return [as_file(one, keeps_pil) for one in value]
+    if keeps_pil and isinstance(value, Image.Image):
+        return value
     # An array of two dimensions may be a row's boxes.
     return _picture_bytes(value) if isinstance(value, Image.Image) or getattr(value, "ndim", 0) == 3 else value
 

@@ -29,7 +29,7 @@ def saved_conversation(row: Fields, origin: str, media_root: str) -> Conversatio
 
 def _saved_side(row: Fields, media_root: str) -> tuple[tuple[Message, ...], tuple[Media, ...], str | None]:
     messages = []
-    for role, parts, loss in read_messages(row, "messages"):
+    for role, parts, loss in read_messages(row, "messages", is_saved=True):
         text = "".join(as_text(part, "a message beside the column media") for part in parts)
         messages.append(Message(role, text, loss))
     media = [_saved_media(row, item, media_root) for item in as_list(row.take("media") or [], "media")]

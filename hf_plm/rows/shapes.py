@@ -209,7 +209,7 @@ def refuse_if_marked_bad(row: Fields, shape: str, messages: tuple[Message, ...])
         )
 
 
-def read_messages(parent: Fields, name: str) -> list[ParsedMessage]:
+def read_messages(parent: Fields, name: str, is_saved: bool = False) -> list[ParsedMessage]:
     """A list whose items are messages, or pairs of a question and its answer."""
     messages = []
     for index, item in enumerate(as_list(parent.take(name), name)):
@@ -217,6 +217,8 @@ def read_messages(parent: Fields, name: str) -> list[ParsedMessage]:
         question = None if fields.find("role", "from") else fields.find("user", "human", *_QUESTIONS)
         if question is None:
             messages.append(with_own_media(parse_message(fields, index), fields))
+            if is_saved:  # `read_conversations` gives this to every message, not only to answers.
+                fields.take("loss")
             continue
         answer = fields.find("assistant", "gpt", "bot", *_COMPLETIONS) or "assistant"
         asked, answered = _exchange(

@@ -17,10 +17,9 @@ class Verdict(NamedTuple):
 
 
 class BestTracker:
-    """A figure whose name ends in `loss` is better when it is lower, and any other when it is higher."""
-
-    def __init__(self, metric: str, state: TrainingState) -> None:
+    def __init__(self, metric: str, greater_is_better: bool | None, state: TrainingState) -> None:
         self.metric, self._state = metric.removeprefix("eval_"), state
+        self._greater_is_better = not metric.endswith("loss") if greater_is_better is None else greater_is_better
         self._field = "best_loss" if self.metric == "loss" else "best_score"
 
     @property
@@ -36,7 +35,7 @@ class BestTracker:
         return metrics[self.metric]
 
     def is_better(self, value: float, other: float) -> bool:
-        return value < other if self.metric.endswith("loss") else value > other
+        return value > other if self._greater_is_better else value < other
 
     def update(self, metrics: dict[str, float]) -> bool:
         """Returns whether these are the best yet."""

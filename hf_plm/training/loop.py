@@ -75,7 +75,7 @@ class Loop(Generic[B]):
         # A checkpoint may be of steps in which no row loaded.
         self._has_trained = bool(self._optimizer.state) or "loss" in self._log.latest
         self._runner = LoopRunner(accelerator, self._model_with_loss, self._watchdog)
-        self._best = BestTracker(config.best_metric or task.best_metric, state)
+        self._best = BestTracker(config.best_metric or task.best_metric, config.greater_is_better, state)
         self._evaluates = bool(task.eval_loader or task.evaluate_answers)
 
     def _prepare(self, checkpoint: Path | None) -> None:

@@ -78,6 +78,7 @@ class ConversationData:
         self._context, self._processor = context, processor
         self._options = ReadOptions.from_config(config).using(used_columns)
         self.budget = training_budget(config, processor.max_length)
+        self.rows: Dataset | None = None  # None for a stream or a dry run
         self.eval_rows: Dataset | None = None
         self.fingerprints: JsonDict = {}
         self.sizes: ExampleSizes | None = None  # of stored training rows
@@ -125,8 +126,8 @@ class ConversationData:
         self._source_sizes, self._weights = [len(dataset) for dataset in datasets], weights
         if all(weights) and not all(self._source_sizes):
             raise UsageError("eval_share holds out the whole of one weighted source. Lower it, or give eval_data.")
-        self._rows = concatenate_datasets(datasets)
-        self.sizes = self.budget.sizes(self._rows)
+        self.rows = concatenate_datasets(datasets)
+        self.sizes = self.budget.sizes(self.rows)
         if self._options.for_pairs and self.budget.max_tokens and not self._context.config.max_tokens:
             # Two whole rows are the most that a pair can take, but few come near it.
             longest = max(self._processor.max_length, self.sizes.lengths.max())
@@ -136,7 +137,7 @@ class ConversationData:
         # Made for a mixture too, as it refuses a row that is over the budget.
         self._sampler = self.budget.sampler(self.sizes, self._context.layout.num_slots, self._context.config.seed)
         self.fingerprints = {
-            StateKey.DATA: columns_fingerprint(self._rows, *self._content_fields),
+            StateKey.DATA: columns_fingerprint(self.rows, *self._content_fields),
             StateKey.MIXTURE: weights,
         }
 
@@ -173,8 +174,9 @@ class ConversationData:
                 buffer_size=config.stream_buffer,
                 total_steps=required(config.training_steps, "training_steps"),
             )
+        assert self.rows is not None
         plan = self._plan_mixture if all(self._weights) else self._sampler.steps
-        return context.planned_loader(self._rows, collate, plan)
+        return context.planned_loader(self.rows, collate, plan)
 
     def _plan_mixture(self, epoch: int) -> list[Step]:
         assert self.sizes is not None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -26,6 +26,9 @@ from hf_plm.storage import JsonDict
 from hf_plm.tasks.conversation.data import ConversationCollator
 from hf_plm.training.loss import sum_by_row, token_logprobs
 from hf_plm.training.step import with_progress
+
+Baseline: TypeAlias = dict[tuple[str, ...], JsonDict]
+"""Earlier predictions, by `baseline_key`."""
 
 
 class RowLoss(NamedTuple):
@@ -58,6 +61,15 @@ def baseline_key(origin: str, answers: Sequence[str]) -> tuple[str, ...]:
     return short_origin(origin), *answers
 
 
+def _asks_the_same(earlier: JsonDict, record: JsonDict) -> bool:
+    """Rows may have moved in their file. Release 1's predictions cannot show that."""
+
+    def asked(one: JsonDict) -> list[str]:
+        return [one["question"], *(short_origin(str(name)) for name in one["media"])]
+
+    return not {"question", "media"} <= earlier.keys() or asked(earlier) == asked(record)
+
+
 @dataclass
 class Evaluation:
     """This rank's share. Use it inside `inference`, and any autocast."""
@@ -69,7 +81,7 @@ class Evaluation:
     scorers: list[Scorer]
     feature_cache: FeatureCache | None
 
-    def measure(self, examples: Sequence[Row], sizes: ExampleSizes, baseline: dict[tuple[str, ...], str]) -> Measured:
+    def measure(self, examples: Sequence[Row], sizes: ExampleSizes, baseline: Baseline) -> Measured:
         config, measured, plm = self.config, Measured(), unwrap_plm(self.model)
         decoding = Decoding.from_options(plm.generation_config, config.max_new_tokens, config.batch_size, {})
         answerer = Answerer(
@@ -127,15 +139,16 @@ class Evaluation:
         sums = torch.stack([sum_by_row(one, packed, len(rows)) for one in values], 1).tolist()
         return {row: RowLoss(*own) for row, own in zip(rows, sums, strict=True) if own[-1]}
 
-    def _records(self, answers: list[Answer], baseline: dict[tuple[str, ...], str]) -> dict[int, JsonDict]:
+    def _records(self, answers: list[Answer], baseline: Baseline) -> dict[int, JsonDict]:
         records = {
             answer.index: prediction_record(answer, self.processor) | scores
             for answer, scores in zip(answers, score_answers(self.scorers, answers), strict=True)
         }
         earlier = []  # They are scored again, since the scores may be others.
         for answer in answers:
-            if (text := baseline.get(baseline_key(answer.prompt.origin, answer.prompt.answers))) is not None:
-                ids = self.processor.tokenizer.encoder.encode(text)
+            found = baseline.get(baseline_key(answer.prompt.origin, answer.prompt.answers))
+            if found and _asks_the_same(found, records[answer.index]):
+                ids = self.processor.tokenizer.encoder.encode(text := found["prediction"])
                 earlier.append(answer._replace(completion=Completion(text, ids, [], "stop")))
         for answer, scores in zip(earlier, score_answers(self.scorers, earlier), strict=True):
             records[answer.index]["baseline"] = {"prediction": answer.completion.text, **scores}

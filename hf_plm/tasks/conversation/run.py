@@ -12,9 +12,9 @@ from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import B, Collate
 from hf_plm.config.shared import conflict, parse_memory
 from hf_plm.errors import UsageError
-from hf_plm.generation.scorers import load_scorers
+from hf_plm.generation.scorers import load_scorers, require_columns
 from hf_plm.models.adapters import base_of, has_adapter, load_adapter, require_own_base
-from hf_plm.models.attention import use_packed_attention
+from hf_plm.models.attention import supports_packed_attention, use_packed_attention
 from hf_plm.models.features import has_dropout, is_frozen, open_feature_cache
 from hf_plm.models.forward import unwrap_plm
 from hf_plm.models.pairing import check_pair, set_stop_tokens
@@ -60,6 +60,9 @@ class ConversationRun:
         self.processor = processor
         used_columns = [name for scorer in (*self.rewards, *self._metrics) for name in scorer.columns]
         self.data = ConversationData(context, processor, used_columns)
+        for scorers, rows in ((self.rewards, self.data.rows), (self._metrics, self.data.eval_rows)):
+            if rows is not None:
+                require_columns(scorers, rows)
         self.model = self._prepare_model(model)
         if config.objective != "sft":
             context.exit_stack.enter_context(without_dropout(self.model))
@@ -89,6 +92,11 @@ class ConversationRun:
         if model is None:
             model = load_plm(config, processor, seed=config.seed, dtype=_loading_dtype(context, source), source=source)
         self._base_fingerprint = self._model_fingerprint = weights_fingerprint(model)
+        if config.objective != "sft" and not supports_packed_attention(model):
+            raise UsageError(
+                f"{config.objective} shares a prompt among answers, which this language model's attention cannot. "
+                "Use sft, or a model built like Llama."
+            )
         if config.packing:
             context.exit_stack.enter_context(use_packed_attention(model))
         freeze_parts(model, config.freeze or [])

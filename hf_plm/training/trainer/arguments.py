@@ -48,6 +48,9 @@ def check_arguments(trainer: Trainer) -> None:
         "preprocess_logits_for_metrics": trainer.preprocess_logits_for_metrics,
         **{name: getattr(args, name) for name in REFUSED},
         "auto_find_batch_size on several ranks": args.auto_find_batch_size and args.world_size > 1,
+        "peft's prompt learning": getattr(
+            getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False
+        ),
         "deepspeed with ZeRO stage 3": deepspeed and deepspeed.zero_stage == 3,
         "predict_with_generate under fsdp or deepspeed": is_sharded and getattr(args, "predict_with_generate", False),
     }

@@ -19,6 +19,7 @@ from hf_plm.data.arrow_rows import iterable_rows
 from hf_plm.data.prepare import prepare_dataset
 from hf_plm.errors import UsageError
 from hf_plm.processor.example import Example, Row, is_example
+from hf_plm.processor.given_media import as_file
 
 _STREAM_BUFFER = 256  # rows that are packed together
 
@@ -57,6 +58,7 @@ def as_examples(dataset: Any, collator: PLMCollator) -> Sequence[Row]:
     if len(rows) and is_example(rows[0]):
         return rows.with_format(None) if isinstance(rows, datasets.Dataset) else rows
     options = {name: getattr(collator, name) for name in ("media_root", "columns", "ignore_columns")}
+    rows = rows if isinstance(rows, datasets.Dataset) else [as_file(row, keeps_pil=True) for row in rows]
     return prepare_dataset(rows, collator.processor, **options)
 
 

@@ -63,7 +63,9 @@ def generated_outputs(
         for batch in answerer.answer(examples, batches, lambda index: (layout.seed, index)):
             for index, prompt, _, completion in batch.answers:
                 outputs[index] = {
-                    "predictions": completion.ids,
+                    "predictions": completion.ids[
+                        : -1 if completion.stop_reason == "stop" else None
+                    ],  # as the labels end
                     "labels": processor.tokenizer.encoder.encode(prompt.answers[0]),
                     "input_ids": processor.unfold(prompt)[0].tolist(),
                 }
