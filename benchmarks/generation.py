@@ -1,12 +1,10 @@
 """Answers at PLM-1B's widths, against stock `generate` and release 1's `evaluate`, which it takes from git."""
 
 import argparse
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,13 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from material import picture_file, prose
-from measuring import median_seconds, print_setup, require_agreement
+from measuring import both_releases, median_seconds, print_setup, require_agreement
 from shapes import write_model
 from transformers import BatchFeature
 
 from hf_plm import PLMCollator, PLMProcessor, generate, load_model
 
-RELEASE_1 = "7fb7b3e"
 ANSWER_TOKENS = 8  # Random weights never stop by themselves.
 ON_GPU = torch.cuda.is_available()
 _EVALUATE = """
@@ -59,10 +56,7 @@ def against_stock(model: torch.nn.Module, processor: PLMProcessor, rows: list[di
 
 
 def against_release_1(folder: Path, rows: list[dict[str, str]], rounds: int) -> None:
-    root = Path(__file__).resolve().parents[1]
-    archive = subprocess.run(["git", "archive", RELEASE_1, "hf_plm"], cwd=root, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder / "release-1", filter="data")
+    versions = both_releases(folder)
     (data := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {
         "model": folder / "model",
@@ -72,9 +66,7 @@ def against_release_1(folder: Path, rows: list[dict[str, str]], rounds: int) -> 
     }
     command, results = [sys.executable, "-c", _EVALUATE, json.dumps(settings, default=str)], []
     for _ in range(rounds):
-        outputs = [
-            subprocess.run(command, cwd=code, capture_output=True, check=True) for code in (root, folder / "release-1")
-        ]
+        outputs = [subprocess.run(command, cwd=code, capture_output=True, check=True) for code in versions]
         results.append([json.loads(output.stdout.splitlines()[-1]) for output in outputs])
     (ours, our_loss), (before, loss_before) = np.median(results, 0)
     require_agreement(
@@ -110,7 +102,7 @@ def main() -> None:
         processor = PLMProcessor.from_pretrained(folder / "model")
         print(f"Five questions on 5 tiles; {share:g} of the depth and vocabulary, medians of {options.rounds}")
         against_stock(model, processor, rows[:5], options.rounds)
-        against_release_1(folder, rows, options.rounds)
+        against_release_1(folder, rows[:5], options.rounds)
         print("One question on each picture")
         against_stock(model, processor, rows[::5], options.rounds)
 

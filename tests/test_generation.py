@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from transformers import MistralConfig, MistralModel
+from transformers import GenerationMixin, MistralConfig, MistralModel
 
-from hf_plm import PLMCollator, generate
+from hf_plm import PLMCollator, generate, train
 from hf_plm.batching.samplers import ExampleSizes
 from hf_plm.conversation import Conversation, Media
 from hf_plm.generation.answers import inference, plan_batches
@@ -127,6 +127,14 @@ def test_other_options_go_to_stock_generate_from_the_call_or_the_model(model, pr
         == expected
         != plain
     )
+
+
+def test_the_commands_use_our_decoder(cli, config, plm_folder, data_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(GenerationMixin, "generate", lambda *_, **__: pytest.fail("It fell back to stock generate."))
+    folder = train(config(eval_data=data_file, metrics=["anls"], max_new_tokens=2, lora_rank=2)).output_dir
+    for model in (folder, folder / "adapter"):
+        cli("evaluate", "--model", model, "--predictions", tmp_path / "scored.jsonl")
+        cli("generate", "--model", model, "--prompt", "Why?", "--max-new-tokens", 2, "--temperature", 1)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 30)), max_size=30), st.integers(1, 120), st.integers(1, 6))

@@ -140,7 +140,10 @@ class _Job:
     def _read_baseline(self, path: Path) -> Baseline:
         if path.resolve() == self._predictions.resolve():
             raise UsageError(f"baseline is {path}, which the new answers would replace. Give predictions another name.")
-        records = [one for one in read_json_lines(path) if {"origin", "prediction", "answers"} <= one.keys()]
+        needed = (("origin", str), ("prediction", str), ("answers", list))
+        records = [
+            one for one in read_json_lines(path) if all(isinstance(one.get(name), kind) for name, kind in needed)
+        ]
         if not records:
             raise UsageError(f"baseline is {path}, which holds no predictions. Give the file of an earlier evaluate.")
         return {baseline_key(one["origin"], one["answers"]): one for one in records}

@@ -20,7 +20,7 @@ class RowColumns(NamedTuple):
 
     @staticmethod
     def of(given: Mapping[str, object], others: list[str], messages: Sequence[Message], is_chat: bool) -> "RowColumns":
-        values = {str(key): _as_json(value) for key, value in given.items()}
+        values = {str(key).strip(): _as_json(value) for key, value in given.items()}
         asked = messages[: max((index + 1 for index, one in enumerate(messages) if one.role == "user"), default=0)]
         if not is_chat:
             prompt: object = asked[-1].content if asked else ""
@@ -28,7 +28,9 @@ class RowColumns(NamedTuple):
             prompt = values["prompt"]
         else:
             prompt = [{"role": role, "content": content} for role, content, _ in asked]
-        return RowColumns(values, list(map(str, others)), prompt)
+        return RowColumns(
+            values, [name for key in others if (name := str(key).strip()) or values[name] is not None], prompt
+        )
 
     def to_json(self) -> str:
         return json.dumps(self, default=str)
