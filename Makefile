@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 
 benchmarks: .venv/installed
 	$(BIN)/pip install -e '.[benchmarks]'
-	for script in tiles prepare packing scale training generation alignment demo; do $(BIN)/python benchmarks/$$script.py || exit; done
+	for script in tiles prepare packing scale training generation alignment demo step_profile; do $(BIN)/python benchmarks/$$script.py || exit; done
 	for scenario in lora qlora fsdp; do $(BIN)/python benchmarks/true_size.py $$scenario || exit; done
 
 $(BIN)/pip:

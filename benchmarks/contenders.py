@@ -1,7 +1,7 @@
 """Passes over some rows by each trainer, with a learning rate of 0 so that their losses compare."""
 
 import tempfile
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,8 +48,10 @@ def ours(work: Workload, passes: int, settings: dict[str, Any]) -> Outcome:
             **common | settings,
         )
         train(config, callbacks=[note])
-    size = len(steps) // passes
-    by_pass = [steps[start : start + size] for start in range(0, len(steps), size)]
+    rows = [0, *accumulate(step["rows"] for step in steps)]
+    by_pass: list[list[dict[str, float]]] = [[] for _ in range(passes)]
+    for rows_before, step in zip(rows, steps, strict=False):
+        by_pass[int(rows_before * passes // rows[-1])].append(step)
     later = steps[1:] or steps  # The first batch has no step to load behind.
     return Outcome(
         [sum(step["seconds"] for step in own) for own in by_pass],

@@ -14,10 +14,9 @@ from measuring import both_releases, print_setup
 # Each release has its own name for the question whether this CPU has bf16.
 _IN_FLOAT32 = """
 import sys
-from hf_plm.cli import main
 from hf_plm.commands import demo
 demo.cpu_supports = demo._cpu_has_bf16 = lambda *_: False
-sys.exit(main(["demo", "--output-dir", sys.argv[1]]))
+sys.exit(demo.run(demo.DemoConfig(output_dir=sys.argv[1])))
 """
 
 if __name__ == "__main__":

@@ -26,15 +26,15 @@ def ours_as_floats(path: Path, limit: int) -> torch.Tensor:
     return normalize(ours(path, limit), [0.5] * 3, [0.5] * 3)
 
 
-def peer(path: Path, processor: PerceptionLMImageProcessor, with_pillow: bool) -> torch.Tensor:
-    return processor(Image.open(path) if with_pillow else decode_image(str(path)))["pixel_values"][0]
+def peer(path: Path, processor: PerceptionLMImageProcessor, with_pillow: bool, as_floats: bool = True) -> torch.Tensor:
+    picture = Image.open(path) if with_pillow else decode_image(str(path))
+    return processor(picture, do_rescale=as_floats, do_normalize=as_floats)["pixel_values"][0]
 
 
 def main() -> None:
     torch.set_num_threads(1)
     print_setup("transformers", "pillow")
-    print("picture     limit   ours  as floats  peer (Pillow)  peer (torchvision)  floats against the quicker")
-    ratios = []
+    ratios: dict[str, list[float]] = {"uint8": [], "float32": []}
     with tempfile.TemporaryDirectory() as folder:
         for index, (size, limit) in enumerate(CASES):
             path = Path(folder, f"{index}.jpg")
@@ -42,19 +42,18 @@ def main() -> None:
             stock = PerceptionLMImageProcessor(max_num_tiles=limit)
             levels = (ours_as_floats(path, limit) - peer(path, stock, True)).abs() * 127.5
             require_agreement(levels.max() <= 3 and levels.mean() <= 0.2, f"by up to {levels.max()} levels at {size}")
-            contenders = [
-                partial(ours, path, limit),
-                partial(ours_as_floats, path, limit),
-                partial(peer, path, stock, True),
-                partial(peer, path, stock, False),
-            ]
-            ms = [1000 * seconds for seconds in median_seconds(dict(zip("abcd", contenders, strict=True)), 15).values()]
-            ratios.append(min(ms[2:]) / ms[1])
-            print(
-                f"{size[0]:>4}×{size[1]:<6} {limit:>5} {ms[0]:>4.0f} ms {ms[1]:>7.0f} ms {ms[2]:>11.0f} ms "
-                f"{ms[3]:>16.0f} ms {ratios[-1]:>6.2f}×"
-            )
-    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}×")
+            for dtype, cut in zip(ratios, (ours, ours_as_floats), strict=True):
+                peers = {
+                    decoder: partial(peer, path, stock, decoder == "Pillow", dtype != "uint8")
+                    for decoder in ("Pillow", "torchvision")
+                }
+                own, *others = median_seconds({"ours": partial(cut, path, limit), **peers}, 15).values()
+                ratios[dtype].append(min(others) / own)
+                print(
+                    f"{size[0]}×{size[1]}, {limit} tiles, {dtype}: {1000 * own:.0f} ms against {1000 * min(others):.0f}, {min(others) / own:.2f}×"
+                )
+    for dtype, own_ratios in ratios.items():
+        print(f"Geometric mean, {dtype}: {statistics.geometric_mean(own_ratios):.2f}×")
 
 
 if __name__ == "__main__":

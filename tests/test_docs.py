@@ -83,6 +83,8 @@ def test_example_rows_are_read_whole(workspace, processor, lines):
 
 
 def test_example_commands_have_valid_flags(workspace):
+    (workspace / "runs/first").mkdir(parents=True)
+    (workspace / "runs/first/train_config.yaml").write_text("{data: train.jsonl, eval_share: 0.5}")
     lines = [line for block in blocks("bash") for line in block.values[0].replace("\\\n", " ").splitlines()]
     commands = [
         shlex.split(match[1], comments=True)

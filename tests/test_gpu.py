@@ -6,9 +6,10 @@ import subprocess
 import pytest
 import torch
 import yaml
+from colours import colour_file
 from helpers import assert_same_weights, command, gradients, read_jsonl
 
-from hf_plm import PLMCollator, train
+from hf_plm import PLMCollator, generate, train
 from hf_plm.decoding import batch_to_device, batch_to_sample, sample_to_batch
 from hf_plm.models.attention import _kernel_works, use_packed_attention
 from hf_plm.testing import get_random_microbatch
@@ -58,6 +59,36 @@ def test_qlora_with_the_8_bit_optimizer_follows_lora(config):
     plain = losses(train(config("plain", **options)).output_dir)
     small = losses(train(config("small", **options, load_in_4bit=True, optimizer="adamw_8bit")).output_dir)
     assert small == pytest.approx(plain, rel=0.03)
+
+
+def test_answers_equal_those_on_the_cpu(model, processor, examples):
+    expected = generate(model, processor, examples, max_new_tokens=6, return_details=True)
+    found = generate(model.cuda(), processor, examples, max_new_tokens=6, return_details=True)
+    assert [one.ids for one in found] == [one.ids for one in expected]
+
+
+@pytest.mark.parametrize(
+    "options", [{"cache_features": "1GiB"}, {"compile": True}], ids=lambda options: "-".join(options)
+)
+def test_a_lever_keeps_the_loss(config, options):
+    common = {"lora_rank": 4, "epochs": 2, "micro_batch_size": 4}
+    plain, faster = (
+        losses(train(config(name, **common, **own)).output_dir) for name, own in (("a", {}), ("b", options))
+    )
+    assert faster == pytest.approx(plain, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{"objective": "dpo", "beta": 1}, {"objective": "grpo", "rewards": ["exact_match"], "beta": 0.01}]
+)
+def test_alignment_learns_in_half_precision(config, guessing, tmp_path, options):
+    def change(index, row):
+        return row if "rewards" in options else {"chosen": row.pop("answer"), "rejected": "gbr"[index % 3]} | row
+
+    data, held_out = (colour_file(tmp_path, name, 36, change) for name in ("train", "test"))
+    common = {"freeze": ["vision", "language"], "training_steps": 30, "max_new_tokens": 2, "precision": "auto"}
+    metrics = train(config(model=guessing, data=data, eval_data=held_out, **common, **options)).metrics
+    assert metrics.get("eval_reward", metrics.get("eval_accuracy")) > 0.6
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -123,9 +123,9 @@ def _require_page_or_nothing(path: Path) -> None:
 def _with_run_settings(config: EvaluateConfig | TrainConfig) -> EvaluateConfig:
     if isinstance(config, TrainConfig):
         return EvaluateConfig(**evaluation_settings(vars(config), {}))
-    given = {
-        item.name: getattr(config, item.name) for item in fields(config) if getattr(config, item.name) != item.default
-    }
+    defaults = vars(EvaluateConfig())
+    values = {name: one for name, one in vars(config).items() if one is not None}
+    given = {name: one for name, one in values.items() if defaults[name] is None or one != defaults[name]}
     training = run_to_evaluate(given)
     return config if training is None else EvaluateConfig(**evaluation_settings(training, given))
 
