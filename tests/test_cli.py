@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import fields
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -23,10 +26,29 @@ def test_help_imports_nothing_slow():
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_command_has_help(cli, capsys, name):
-    with pytest.raises(SystemExit):
+def test_help_opens_with_an_example_and_gives_each_flag_once_with_its_default(cli, capsys, name):
+    with pytest.raises(SystemExit, match="0"):
         cli(name, "--help")
-    assert f"usage: hf-plm {name}" in capsys.readouterr().out
+    _, examples, usage, *sections = capsys.readouterr().out.split("\n\n")
+    assert usage.startswith(f"usage: hf-plm {name}")
+    for example in examples.splitlines():
+        program, command, *arguments = shlex.split(example.replace("run.yaml", "{}"))
+        assert (program, command) == ("hf-plm", name)
+        assert isinstance(parse_settings(name, COMMANDS[name], arguments), COMMANDS[name].settings)
+    entries = [" ".join(entry.split()) for section in sections for entry in section.split("\n  --")[1:]]
+    names = [entry.split()[0].rstrip(",").replace("-", "_") for entry in entries]
+    assert sorted(names) == sorted(["config", *(item.name for item in fields(COMMANDS[name].settings))])
+    assert [entry for entry in entries if not re.search(r"(Required|Default: .+)\.$", entry) or "[" in entry] == []
+    if name == "train":
+        assert names[:4] == ["model", "data", "output_dir", "lora_rank"]
+        assert entries[names.index("warmup_steps")].endswith("Default: 0.")
+        assert re.fullmatch("packing, --no-packing Pack .* Default: on.", entries[names.index("packing")])
+
+
+@pytest.mark.parametrize(("words", "is_on"), [([], True), (["False"], False), (["yes"], True)])
+def test_a_switch_does_not_swallow_the_file_after_it(words, is_on):
+    settings = parse_settings("check", COMMANDS["check"], ["--json", *words, "rows.jsonl"])
+    assert (settings.json, settings.data) == (is_on, ["rows.jsonl"])
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,16 @@ def test_the_command_learns_logs_and_leaves_its_records(cli, plm_folder, data_fi
     assert len(events.Tensors("answers/text_summary")) == 3
 
 
+def test_the_log_shows_the_epoch_and_that_the_run_is_whole(cli, plm_folder, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Which?", "answer": str(n)} for n in range(8)])
+    options = ("--micro-batch-size", 2, "--epochs", 1.5, "--output-dir", tmp_path / "run")
+    printed = cli("train", "--model", plm_folder, "--data", data, *options)
+    ends = [line.partition(" | epoch: ")[2] for line in printed.splitlines() if line.startswith("Step")]
+    assert (ends[0], ends[3], ends[5]) == ("0.25 | done: 16%", "1.00 | done: 66%", "1.50 | done: 100%")
+    assert "Done. Took 6 of 6 steps." in printed
+    assert [record["epoch"] for record in read_jsonl(tmp_path / "run/metrics.jsonl")] == [n / 4 for n in range(1, 7)]
+
+
 def test_lightnings_log_is_read_too():
     log = "Training epoch 0, iteration 3/9 | lr: 1e-04 | global_step: 3 | reduced_train_loss: 4.8\n| global_step: 4 |"
     assert extract_global_steps_from_log(log) == [3, 4]

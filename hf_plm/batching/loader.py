@@ -2,10 +2,11 @@
 
 import math
 import signal
-from collections.abc import Callable, Generator, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -63,6 +64,9 @@ class StepLoader(Protocol[B]):
     def state(self) -> LoaderState:
         """What `steps` needs, beside the step, to go on after the last step that it gave."""
 
+    def epochs_in(self, steps: int) -> float | None:
+        """The passes over the data that this many steps make, once `steps` has given them; None if it is unknown."""
+
 
 class DatasetLoader(Generic[B]):
     """Rows of a dataset, in the steps that `plan` gives for each epoch."""
@@ -78,24 +82,36 @@ class DatasetLoader(Generic[B]):
     ) -> None:
         self._batches, self._plan, self._layout = CollatedDataset(rows, collate), plan, layout
         self.num_rows: int | None = len(rows)
+        self._epoch_starts = [0]  # Packed epochs differ in their number of steps.
         self.total_steps = total_steps or sum(
             math.ceil(len(plan(epoch)) * min(epochs - epoch, 1)) for epoch in range(math.ceil(epochs))
         )
 
     def steps(self, start: int = 0, state: LoaderState = None) -> Generator[list[B], None, None]:
         layout = self._layout
-        all_steps = chain.from_iterable(self._plan(epoch) for epoch in count())
         requests = (
             (step[slot], layout.seed_for(number, slot))
-            for number, step in islice(enumerate(all_steps), start, self.total_steps)
+            for number, step in islice(enumerate(self._all_steps()), start, self.total_steps)
             for slot in layout.own_slots
         )
         with closing(load_in_workers(self._batches, layout, requests)) as batches:
             while step := list(islice(batches, layout.accumulation)):
                 yield step
 
+    def _all_steps(self) -> Iterator[Step]:
+        self._epoch_starts = [0]
+        for epoch in count():
+            planned = self._plan(epoch)
+            self._epoch_starts.append(self._epoch_starts[-1] + len(planned))
+            yield from planned
+
     def state(self) -> LoaderState:
         return None
+
+    def epochs_in(self, steps: int) -> float:
+        epoch = bisect_left(self._epoch_starts, steps) - 1
+        start, end = self._epoch_starts[epoch : epoch + 2]
+        return epoch + (steps - start) / (end - start)
 
 
 class CollatedDataset(torch.utils.data.Dataset[T]):

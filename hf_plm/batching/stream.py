@@ -69,6 +69,9 @@ class StreamLoader(torch.utils.data.IterableDataset[_Item[B]], Generic[B]):
     def state(self) -> LoaderState:
         return list(self._states)
 
+    def epochs_in(self, steps: int) -> None:
+        return None
+
     def __iter__(self) -> Iterator[_Item[B]]:
         """This runs in a worker."""
         info = torch.utils.data.get_worker_info()

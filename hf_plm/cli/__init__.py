@@ -9,28 +9,13 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-from hf_plm.cli.arguments import Command, parse_settings
+from hf_plm.cli.arguments import parse_settings
+from hf_plm.cli.commands import COMMANDS
+from hf_plm.cli.help import overview
 from hf_plm.cli.preflight import preflight
-from hf_plm.commands import configs
-from hf_plm.config import EvaluateConfig, TrainConfig
 from hf_plm.errors import RankError, RanksFailed, UsageError, escape, quoted, suggestion
 from hf_plm.processes import exit_with_launcher, is_launched_rank, is_main_process, no_garbage_collection
 from hf_plm.version import __version__
-
-COMMANDS = {
-    "demo": Command("Train a small model on shipped pictures, in a few minutes.", configs.DemoConfig),
-    "check": Command("Find everything that is wrong with some data.", configs.CheckConfig, ("data",), TrainConfig),
-    "inspect": Command("Show rows as the model will see them.", configs.InspectConfig, ("data",), TrainConfig),
-    "prepare": Command("Save a prepared dataset for train.", configs.PrepareConfig, ("data",)),
-    "train": Command("Train a PLM, a vision tower or a masked model.", TrainConfig),
-    "evaluate": Command("Measure a PLM's loss and answers on held-out data.", EvaluateConfig, ("data",), TrainConfig),
-    "generate": Command(
-        "Answer a question, a file or a folder of pictures; or fill in masks.", configs.GenerateConfig, ("prompt",)
-    ),
-    "chat": Command("Hold a conversation about a picture or video.", configs.ChatConfig),
-    "cache": Command("Show what the cache holds, or clear it.", configs.CacheConfig),
-    "convert": Command("Convert between Meta's layout and transformers'.", configs.ConvertConfig, ("source", "target")),
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:]
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "--version"):
-        print(f"hf-plm {__version__}" if name == "--version" else _overview())
+        print(f"hf-plm {__version__}" if name == "--version" else overview())
         return 0
     exit_with_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character should not end the run.
@@ -77,12 +62,6 @@ def _import_command(name: str) -> ModuleType:
         module = import_module(name)
         gc.freeze()
     return module
-
-
-def _overview() -> str:
-    commands = "".join(f"  {name:<9} {command.summary}\n" for name, command in COMMANDS.items())
-    usage = "usage: hf-plm COMMAND [options]\n\nTrain Meta's Perception Language Model."
-    return f"{usage}\n\n{commands}\nhf-plm COMMAND --help lists its options."
 
 
 class _EscapingHandler(logging.Handler):

@@ -2,21 +2,22 @@
 
 import argparse
 from collections.abc import Collection, Sequence
-from dataclasses import Field, fields
+from dataclasses import fields
 from importlib.resources import files
 from importlib.resources.abc import Traversable
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, NoReturn, get_args
+from typing import NoReturn
 
 import yaml
 
+from hf_plm.cli.commands import Command
+from hf_plm.cli.help import command_help
 from hf_plm.config import EvaluateConfig, evaluation_settings
-from hf_plm.config.base import Config, Data, Function, flag
+from hf_plm.config.base import Config, Setting, flag, flags_of, takes_many, value_type
 from hf_plm.errors import UsageError, quoted, suggestion
 from hf_plm.run_folder import CONFIG_FILE, run_to_evaluate
 from hf_plm.storage import JsonDict, parse_yaml
-
-Setting = Field[object]
 
 # What transformers, TRL and torchrun call these settings, where the likeliest spelling would mislead.
 _OTHER_NAMES = {
@@ -38,19 +39,13 @@ _OTHER_NAMES = {
     "max_length": ("max_seq_length", "cutoff_len"),
     "replication_factor": ("nproc", "nproc_per_node", "num_processes", "gpus"),
 }
+_BOOLEANS = ("true", "false", "yes", "no", "on", "off")  # YAML's
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-class Command(NamedTuple):
-    summary: str
-    settings: type[Config]
-    positionals: tuple[str, ...] = ()  # settings that may be given without their flag
-    shares_config_with: type[Config] = Config  # whose YAML files it also takes, ignoring the keys that it lacks
 
 
 def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> Config:
     known = {item.name: item for item in fields(command.settings)}
-    namespace, leftovers = _make_parser(program, command).parse_known_args(arguments)
+    namespace, leftovers = _Parser(program, command).parse_known_args(_mark_switches(arguments, command))
     given = vars(namespace)
     for word in leftovers:
         if word.startswith("--"):
@@ -59,7 +54,7 @@ def parse_settings(program: str, command: Command, arguments: Sequence[str]) -> 
             raise UsageError(f"{program} has no option {unknown}.{hint} --help lists them.")
     for name in command.positionals:
         if leftovers and name not in given:
-            if _takes_many(known[name]):
+            if takes_many(known[name]):
                 given[name], leftovers = leftovers, []
             else:
                 given[name] = leftovers.pop(0)
@@ -103,40 +98,35 @@ def _our_name(name: str, known: Collection[str]) -> str:
     return next((ours for ours, others in _OTHER_NAMES.items() if name in others and ours in known), name)
 
 
-def _takes_many(item: Setting) -> bool:
-    return item.type in (Data | None, list[str] | None, list[Function] | None, list[float] | None)
+def _mark_switches(arguments: Sequence[str], command: Command) -> list[str]:
+    """A switch may be followed by true or false, but in `--json rows.jsonl` the next word is not its value."""
+    switches = {flag(item.name) for item in fields(command.settings) if value_type(item) is bool}
+    marked = list(arguments)
+    for index, (word, following) in enumerate(pairwise(arguments)):
+        if command.positionals and word in switches and following.lower() not in _BOOLEANS:
+            marked[index] = f"{word}=true"
+    return marked
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, program: str, command: Command) -> None:
+        super().__init__(program, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+        self._command = command
+        self.add_argument("--config")
+        for item in fields(command.settings):
+            if value_type(item) is bool:
+                self.add_argument(*flags_of(item), nargs="?", const=True)
+                self.add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false")
+            elif takes_many(item):
+                self.add_argument(*flags_of(item), nargs="+", action="extend")
+            else:
+                self.add_argument(*flags_of(item))
+
+    def print_help(self, file: object = None) -> None:
+        print(command_help(self.prog, self._command))
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. {self.prog} --help lists the options.")
-
-
-def _make_parser(program: str, command: Command) -> argparse.ArgumentParser:
-    usage = " ".join([program, *(name.upper() for name in command.positionals), "[options]"])
-    parser = _Parser(program, usage, command.summary, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    parser.add_argument(
-        "--config",
-        metavar="FILE",
-        help="A YAML file of these options, or the name of a shipped one. Flags override it.",
-    )
-    adders = {(): parser.add_argument}  # by the tasks that a section of the help is for
-    for item in fields(command.settings):
-        tasks = item.metadata["tasks"] if hasattr(command.settings, "task") else ()
-        if tasks not in adders:
-            adders[tasks] = parser.add_argument_group(f"with --task {' or '.join(tasks)}").add_argument
-        add_argument = adders[tasks]
-        flags = [flag(name) for name in (item.name, item.metadata["alias"]) if name]
-        help = item.metadata["help"] + (f" Default: {item.default}." if item.default else "")
-        metavar = "|".join(item.metadata["choices"]) or item.name.rpartition("_")[2].upper()
-        if _value_type(item) is bool:
-            add_argument(*flags, nargs="?", const=True, metavar="false", help=help)
-            add_argument(flag(f"no_{item.name}"), dest=item.name, action="store_false", help=argparse.SUPPRESS)
-        elif _takes_many(item):
-            add_argument(*flags, nargs="+", action="extend", metavar=metavar, help=help)
-        else:
-            add_argument(*flags, metavar=metavar, help=help)
-    return parser
 
 
 def _read_config(source: str, settings: list[Setting]) -> dict[str, object]:
@@ -167,17 +157,12 @@ def _read_config(source: str, settings: list[Setting]) -> dict[str, object]:
     return values
 
 
-def _value_type(item: Setting) -> object:
-    """The setting's type, without `| None`."""
-    return (get_args(item.type) or [item.type])[0]
-
-
 def _convert(item: Setting, value: object) -> object:
     """The value in the setting's type, from the text of a flag or of a YAML file."""
     if value is None:
         return item.default
-    kind = _value_type(item)
-    if _takes_many(item):
+    kind = value_type(item)
+    if takes_many(item):
         texts = [str(one) for one in (value if isinstance(value, list) else [value])]
         return [_converted(item, float, text) for text in texts] if kind == list[float] else texts
     if kind is str and not isinstance(value, list | dict):

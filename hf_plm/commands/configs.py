@@ -26,7 +26,7 @@ class CheckConfig(DataConfig):
 class InspectConfig(DataConfig):
     rows: int = setting(5, "How many rows to show.", at_least=1)
     start: int = setting(1, "The number of the first row to show, as check gives it.", at_least=1)
-    html: str | None = setting(None, "Write a page with the pictures to this file.", is_path=True)
+    html: str | None = setting(None, "Write a page with the images and their tiles to this file.", is_path=True)
 
 
 @dataclass(kw_only=True)
@@ -36,16 +36,18 @@ class PrepareConfig(OnErrorConfig):
 
 @dataclass(kw_only=True)
 class ChatConfig(ModelConfig):
-    image: list[str] | None = setting(None, "One or more pictures.")
+    image: list[str] | None = setting(None, "One or more images.")
     video: str | None = setting(None, "A video.", is_path=True)
-    start_time: float | None = setting(None, "Where the video's clip starts, in seconds.", at_least=0)
-    end_time: float | None = setting(None, "Where it ends.", at_least=0)
-    system: str | None = setting(None, "System text in place of the default.")
-    max_new_tokens: int = setting(256, "The longest answer.", at_least=1)
-    temperature: float = setting(0.0, "Sample at this temperature; 0 takes the likeliest token.", at_least=0)
+    start_time: float | None = setting(
+        None, "Where the video's clip starts, in seconds.", unset="its start", at_least=0
+    )
+    end_time: float | None = setting(None, "Where the clip ends, in seconds.", unset="the video's end", at_least=0)
+    system: str | None = setting(None, "The system prompt.", unset="the chat format's")
+    max_new_tokens: int = setting(256, "The most tokens in a generated answer.", at_least=1)
+    temperature: float = setting(0.0, "The sampling temperature; 0 is greedy decoding.", at_least=0)
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     load_in_4bit: bool = setting(False, FOUR_BIT_HELP)
-    seed: int = setting(0, "Decides what is sampled.", at_least=0, at_most=LARGEST_SEED)
+    seed: int = setting(0, "The seed for sampling.", at_least=0, at_most=LARGEST_SEED)
 
     def idle_settings(self) -> dict[str, str]:
         without_video = {} if self.video else dict.fromkeys(("start_time", "end_time"), "without video")
@@ -60,15 +62,17 @@ class GenerateConfig(ChatConfig, RanksConfig):
     prompt: str | None = setting(
         None, "A question; with data, for rows that have none. For a masked model, a sequence with mask tokens."
     )
-    data: Data | None = setting(None, "Files of rows that need no answers, or folders of pictures and videos.")
+    data: Data | None = setting(None, "Files of rows, which need no answers, or folders of images and videos.")
     predictions: str = setting(
-        "predictions.jsonl", "With data: the file of answers. Those that it has already are kept.", is_path=True
+        "predictions.jsonl",
+        "With data: the JSON Lines file of answers. Answers that it already has are kept.",
+        is_path=True,
     )
     overwrite: bool = setting(False, "With data: answer every row again.")
-    resume: bool = setting(False, "With data: keep the answers so far, as is done anyway.")
+    resume: bool = setting(False, "With data: keep the answers so far. This happens without the flag too.")
     batch_size: int = setting(8, "With data: the most rows that are answered at once.", at_least=1)
     max_tokens: int | None = setting(
-        None, "With data: the most prompt tokens in a batch; by default, max_length.", at_least=1
+        None, "With data: the most prompt tokens in a batch.", unset="max_length", at_least=1
     )
     steps: int = setting(8, "For a masked model: the rounds in which masks are filled.", at_least=1)
 
@@ -90,17 +94,19 @@ class DemoConfig(Config):
     output_dir: str = setting("hf-plm-demo", "Where the dataset and the model go.", is_path=True)
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "The language model.", is_path=True)
     vision_model: str = setting("facebook/dinov2-small", "The vision tower.", is_path=True)
-    training_steps: int = setting(200, "Steps of 8 pictures.", at_least=1, alias="max_steps")
+    training_steps: int = setting(200, "Optimizer steps, of 8 images each.", at_least=1, alias="max_steps")
 
 
 @dataclass(kw_only=True)
 class ConvertConfig(Config):
     source: str | None = setting(None, "A folder or Hub name, in Meta's layout or transformers'.", is_path=True)
     target: str | None = setting(None, "A new folder.", is_path=True)
-    to: str | None = setting(None, "The layout to write; by default, the other one.", choices=("meta", "transformers"))
-    dtype: str | None = setting(None, "The dtype to write; by default, the source's.", choices=SAVE_DTYPES)
+    to: str | None = setting(
+        None, "The layout to write.", unset="the one that source is not in", choices=("meta", "transformers")
+    )
+    dtype: str | None = setting(None, "The dtype to write.", unset="the source's", choices=SAVE_DTYPES)
 
 
 @dataclass(kw_only=True)
 class CacheConfig(Config):
-    clear: bool = setting(False, "Delete all of it. No run may be using it.")
+    clear: bool = setting(False, "Delete the whole cache. No run may be using it.")

@@ -43,7 +43,10 @@ class EvaluateConfig(ScoreConfig):
     """
 
     run: str | None = setting(
-        None, "A run's folder. Without data, its held-out rows are evaluated, by whichever model.", is_path=True
+        None,
+        "A training run's folder. Without data, its held-out rows are evaluated.",
+        unset="model, if that is a run",
+        is_path=True,
     )
     predictions: str = setting("predictions.jsonl", "The file that gets each generated answer.", is_path=True)
     group_by: str | None = setting(None, "A column: the scores are also given for each of its values.")
@@ -51,8 +54,10 @@ class EvaluateConfig(ScoreConfig):
     baseline: str | None = setting(
         None, "Earlier predictions for these rows, to see what got better and worse.", is_path=True
     )
-    swap_media: bool = setting(False, "Also score the rows with their pictures swapped, to see if the model looks.")
-    generate: bool = setting(True, "Generate and score answers, as well as taking the loss.")
+    swap_media: bool = setting(
+        False, "Also score the rows with their images swapped, to see whether the model uses them."
+    )
+    generate: bool = setting(True, "Generate and score answers, as well as computing the loss.")
     batch_size: int = setting(8, "The most rows that are answered at once.", at_least=1)
 
     def __post_init__(self) -> None:
@@ -120,7 +125,9 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
 
     task: str = setting(CONVERSATION, "What to train.", choices=TASKS)
     data: Data | None = setting(
-        None, "Files, folders, globs or Hub datasets, each with an optional :weight; or random.", may_change=True
+        None,
+        "Files, folders, globs or Hub datasets, each with an optional :weight; or random, for a dry run.",
+        may_change=True,
     )
     streaming: bool = setting(
         False, "Read the data as it is needed, and cache nothing. Needs training_steps.", tasks=FOR_PLM
@@ -128,7 +135,7 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
     stream_buffer: int = setting(
         2000, "Rows of a stream that are shuffled and packed together.", tasks=FOR_PLM, at_least=1
     )
-    eval_data: Data | None = setting(None, "Held-out data.", may_change=True)
+    eval_data: Data | None = setting(None, "Held-out data, for validation.", may_change=True)
     eval_split: str | None = setting(
         None, "The split of eval_data, or of data, to hold out.", tasks=(CONVERSATION, CLASSIFICATION)
     )
@@ -152,7 +159,7 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
         below_one = ("lora_dropout",)
         for name in (*below_one, "final_rate_share", "min_crop_share", "label_smoothing", "mask_share"):
             if getattr(self, name) > 1 or (name in below_one and getattr(self, name) == 1):
-                raise UsageError(f"{name} is {getattr(self, name)}. It is a share, between 0 and 1.")
+                raise UsageError(f"{name} is {getattr(self, name)}. It is a fraction, between 0 and 1.")
         if self.max_memory is not None:
             parse_memory(self.max_memory)
 

@@ -5,8 +5,8 @@ import logging
 import os
 import textwrap
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field, fields
-from typing import TypeAlias, TypeVar
+from dataclasses import Field, dataclass, field, fields
+from typing import TypeAlias, TypeVar, get_args
 
 from hf_plm.errors import UsageError, quoted, require_at_least, require_choice
 from hf_plm.processes import is_main_process
@@ -15,6 +15,8 @@ from hf_plm.storage import JsonDict, PathLike, expand_user
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+Setting: TypeAlias = Field[object]
 
 Data: TypeAlias = PathLike | Iterable[object]
 """A path, glob or Hub name; a list of those; or rows in memory, such as a `Dataset`."""
@@ -27,6 +29,7 @@ def setting(
     default: T,
     help: str,
     *,
+    unset: str = "",
     tasks: tuple[str, ...] = (),
     at_least: float | None = None,
     at_most: float | None = None,
@@ -40,6 +43,7 @@ def setting(
     Args:
         default: Its value when it is left out.
         help: What `--help` and the class's docstring say of it.
+        unset: What a default of None stands for, to follow the word "Default:".
         tasks: The tasks that it applies to; by default, all.
         at_least: Its lower bound.
         at_most: Its upper bound.
@@ -50,6 +54,7 @@ def setting(
     """
     metadata = {
         "help": help,
+        "unset": unset,
         "tasks": tasks,
         "at_least": at_least,
         "at_most": at_most,
@@ -59,6 +64,19 @@ def setting(
         "may_change": may_change or is_path,
     }
     return field(default=default, metadata=metadata)
+
+
+def value_type(item: Setting) -> object:
+    """The setting's type, without `| None`."""
+    return (get_args(item.type) or [item.type])[0]
+
+
+def takes_many(item: Setting) -> bool:
+    return item.type in (Data | None, list[str] | None, list[Function] | None, list[float] | None)
+
+
+def flags_of(item: Setting) -> list[str]:
+    return [flag(name) for name in (item.name, item.metadata["alias"]) if name]
 
 
 def flag(name: str) -> str:
@@ -88,6 +106,8 @@ def with_settings_in_docstring(cls: type[T]) -> type[T]:
     for item in fields(cls):  # type: ignore[arg-type]
         default = "" if item.default is None else f", defaults to `{item.default!r}`"
         notes = [item.metadata["help"]]
+        if item.metadata["unset"]:
+            notes.append(f"Default: {item.metadata['unset']}.")
         if item.metadata["choices"]:
             notes.append(f"From: {', '.join(item.metadata['choices'])}.")
         if item.metadata["tasks"] and hasattr(cls, "task"):

@@ -31,7 +31,7 @@ LARGEST_SEED = 2**64 - 1  # torch's
 OPTIMIZERS = ("adamw", "adamw_8bit")
 SAVE_DTYPES = ("fp32", "bf16")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
-PRECISION_HELP = "The arithmetic; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU."
+PRECISION_HELP = "Mixed precision; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU."
 FOUR_BIT_HELP = "Hold the language model's frozen layers in 4 bits, as QLoRA does; it needs bitsandbytes."
 _BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -44,27 +44,50 @@ class ModelConfig(Config):
     """A model and how it sees pictures. A processor setting that is left out comes from the model."""
 
     model: str | None = setting(
-        None, "A PLM's folder or Hub name; with vision_model, a language model's.", is_path=True
+        None, "A PLM, adapter or run: a folder or a Hub name. With vision_model, a language model.", is_path=True
     )
     vision_model: str | None = setting(
-        None, "A vision tower to join to the language model.", tasks=FOR_PLM, is_path=True
+        None, "A vision tower to join to the language model, with a new projector.", tasks=FOR_PLM, is_path=True
     )
-    tokenizer: str | None = setting(None, "A tokenizer to use in place of the model's.", tasks=FOR_PLM, is_path=True)
-    tile_size: int | None = setting(None, "The side of a tile, in pixels.", tasks=FOR_PLM, at_least=1)
+    tokenizer: str | None = setting(
+        None, "Another tokenizer's file, folder or Hub name.", unset="the model's", tasks=FOR_PLM, is_path=True
+    )
+    tile_size: int | None = setting(
+        None, "The side of a tile, in pixels.", unset="the model's", tasks=FOR_PLM, at_least=1
+    )
     pooling_ratio: int | None = setting(
-        None, "Patches pooled into one token, along each side.", tasks=FOR_PLM, at_least=1
+        None, "Patches pooled into one token, along each side.", unset="the model's", tasks=FOR_PLM, at_least=1
     )
-    max_tiles: int | None = setting(None, "The most tiles in an image's grid.", tasks=FOR_PLM, at_least=1)
-    max_frames: int | None = setting(None, "The most frames from a video.", tasks=FOR_PLM, at_least=1)
-    max_length: int | None = setting(None, "The most tokens in a sample.", tasks=(CONVERSATION, MASKED_LM), at_least=1)
-    tiling: str | None = setting(None, "How an image is cut.", tasks=FOR_PLM, choices=TILINGS)
+    max_tiles: int | None = setting(
+        None, "The most tiles in an image's grid.", unset="the model's", tasks=FOR_PLM, at_least=1
+    )
+    max_frames: int | None = setting(
+        None, "The most frames from a video.", unset="the model's", tasks=FOR_PLM, at_least=1
+    )
+    max_length: int | None = setting(
+        None,
+        "The most tokens in a row, image tokens included.",
+        unset="the model's",
+        tasks=(CONVERSATION, MASKED_LM),
+        at_least=1,
+    )
+    tiling: str | None = setting(
+        None,
+        "How an image is cut: a thumbnail and a grid, as Meta does; one tile; or the fewest tiles that hold it.",
+        unset="the model's",
+        tasks=FOR_PLM,
+        choices=TILINGS,
+    )
     overflow: str | None = setting(
         None,
-        "What a row over max_length loses first: exchanges, or tiles and frames.",
+        "For a row over max_length: cut drops its last exchanges; shrink first uses fewer tiles or frames.",
+        unset="the model's, which is usually cut",
         tasks=FOR_PLM,
         choices=OVERFLOWS,
     )
-    conversation_format: str | None = setting(None, "How turns are laid out.", tasks=FOR_PLM, choices=FORMAT_NAMES)
+    conversation_format: str | None = setting(
+        None, "The chat format.", unset="the model's", tasks=FOR_PLM, choices=FORMAT_NAMES
+    )
 
     def idle_settings(self) -> dict[str, str]:
         return {"max_tiles": "with the tiling vanilla"} if self.tiling == "vanilla" else {}
@@ -84,34 +107,40 @@ class DataConfig(ModelConfig):
         None, "Meta's datasets.yaml, which gives the names used in data.", tasks=FOR_PLM, is_path=True
     )
     media_root: str | None = setting(
-        None, "Where media paths start; by default, at the data file.", tasks=FOR_PLM, is_path=True
+        None,
+        "The folder that image and video paths are relative to.",
+        unset="the data file's",
+        tasks=FOR_PLM,
+        is_path=True,
     )
     columns: dict[str, str] | None = setting(
-        None, "Our column names and yours, as in '{question: q, answer: a}'.", tasks=(CONVERSATION, CLASSIFICATION)
+        None, "Map our column names to yours, as in '{question: q, answer: a}'.", tasks=(CONVERSATION, CLASSIFICATION)
     )
     ignore_columns: list[str] | None = setting(
-        None, "Keys to pass over without a word.", tasks=(CONVERSATION, CLASSIFICATION), may_change=True
+        None, "Columns to ignore, without a warning.", tasks=(CONVERSATION, CLASSIFICATION), may_change=True
     )
     encoding: str | None = setting(
         None,
-        "That of the text files, as in cp1251; by default, UTF-8, UTF-16 or Windows-1252, whichever fits.",
+        "The encoding of text files, as in cp1251.",
+        unset="UTF-8, UTF-16 or Windows-1252, whichever fits",
         tasks=(CONVERSATION, MASKED_LM),
         may_change=True,
     )
     split: str | None = setting(
         None,
-        "The split to take from a dataset that has several; by default, train.",
+        "The split to read, or the sheet of a spreadsheet.",
+        unset="train, or the only one",
         tasks=(CONVERSATION, CLASSIFICATION),
     )
     objective: str = setting(
         "sft",
-        "What rows are for: sft learns answers; dpo, ipo and simpo need preference pairs; grpo needs only prompts.",
+        "sft is supervised fine-tuning; dpo, ipo and simpo need preference pairs; grpo needs prompts and rewards.",
         tasks=FOR_PLM,
         choices=OBJECTIVES,
     )
     allow_urls: bool = setting(False, "Fetch media from http and https addresses.", tasks=FOR_PLM, may_change=True)
     num_proc: int | None = setting(
-        None, "Processes that prepare the data; by default, chosen from its size.", at_least=1, may_change=True
+        None, "Processes that prepare the data.", unset="chosen from its size", at_least=1, may_change=True
     )
 
     def __post_init__(self) -> None:
@@ -137,10 +166,18 @@ class RanksConfig(OnErrorConfig):
     """The processes that do the work."""
 
     num_workers: int | None = setting(
-        None, "Processes that load pixels, for each rank; by default, from the cores.", at_least=0, may_change=True
+        None,
+        "Data loader workers, for each rank.",
+        unset="chosen from the number of cores",
+        at_least=0,
+        may_change=True,
     )
     replication_factor: int = setting(
-        1, "Start this many ranks on this machine.", at_least=1, may_change=True, alias="num_processes"
+        1,
+        "Start this many ranks on this machine, one for each GPU.",
+        at_least=1,
+        may_change=True,
+        alias="num_processes",
     )
 
 
@@ -150,22 +187,33 @@ class BatchConfig(RanksConfig):
 
     max_tokens: int | None = setting(
         None,
-        "The most tokens in a microbatch; by default max_length, unless micro_batch_size is set.",
+        "The token budget of a microbatch.",
+        unset="max_length, unless micro_batch_size is set",
         tasks=(CONVERSATION, MASKED_LM),
         at_least=1,
     )
-    micro_batch_size: int | None = setting(None, "The most rows in a microbatch.", at_least=1)
-    max_batch_tiles: int | None = setting(None, "The most tiles and frames in a microbatch.", tasks=FOR_PLM, at_least=1)
-    packing: bool = setting(True, "Join a microbatch's rows without padding.", tasks=FOR_PLM)
-    share_prefix: bool = setting(
-        False, "Compute the leading tokens that rows have in common, such as a picture, once.", tasks=FOR_PLM
+    micro_batch_size: int | None = setting(
+        None,
+        "The most rows in a microbatch: the batch size of each device.",
+        unset="as many as fit max_tokens; 32 for classification",
+        at_least=1,
     )
-    max_group_size: int | None = setting(None, "The most rows that share one prefix.", tasks=FOR_PLM, at_least=1)
+    max_batch_tiles: int | None = setting(
+        None, "The most tiles and frames in a microbatch.", unset="no limit", tasks=FOR_PLM, at_least=1
+    )
+    packing: bool = setting(True, "Pack a microbatch's rows into one sequence, without padding.", tasks=FOR_PLM)
+    share_prefix: bool = setting(
+        False, "Compute the leading tokens that rows have in common, such as an image, only once.", tasks=FOR_PLM
+    )
+    max_group_size: int | None = setting(
+        None, "The most rows that share one prefix.", unset="no limit", tasks=FOR_PLM, at_least=1
+    )
     precision: str = setting("auto", PRECISION_HELP, choices=PRECISIONS)
     load_in_4bit: bool = setting(False, FOUR_BIT_HELP, tasks=FOR_PLM)
     cache_features: str | None = setting(
         None,
-        "Keep a frozen tower's output on disk, up to this size, as in 20GiB, so that it sees each tile once.",
+        "Cache a frozen vision tower's output on disk, up to this size, as in 20GiB.",
+        unset="no cache",
         tasks=FOR_PLM,
         may_change=True,
     )
@@ -187,22 +235,28 @@ class ScoreConfig(BatchConfig):
 
     metrics: list[Function] | None = setting(
         None,
-        "Scores of generated answers: exact_match, anls, relaxed_accuracy, choice, iou, temporal_iou, or a function "
-        "as in scores.py:my_score. evaluate gives the first three by default.",
+        "Scores of generated answers: exact_match, anls, relaxed_accuracy, choice, iou, temporal_iou, or a "
+        "function as in scores.py:my_score.",
+        unset="the first three in evaluate, and none in train",
         tasks=FOR_PLM,
         may_change=True,
     )
     strip_full_stop: bool = setting(
         False, "Score answers without a closing full stop, as Meta's published figures do.", tasks=FOR_PLM
     )
-    max_new_tokens: int = setting(128, "The longest generated answer.", tasks=FOR_PLM, at_least=1)
+    max_new_tokens: int = setting(128, "The most tokens in a generated answer.", tasks=FOR_PLM, at_least=1)
     eval_share: float = setting(
-        0.0, "Hold out this share of data, keeping each picture on one side.", at_least=0, alias="eval_fraction"
+        0.0,
+        "Hold out this fraction of the data. All rows of an image stay on one side.",
+        at_least=0,
+        alias="eval_fraction",
     )
-    max_eval_rows: int | None = setting(None, "Evaluate on a fixed random sample of the held-out rows.", at_least=1)
+    max_eval_rows: int | None = setting(
+        None, "Evaluate on a fixed random sample of this many held-out rows.", unset="all", at_least=1
+    )
     seed: int = setting(
         0,
-        "Decides the held-out share, the order of the data, new weights and dropout.",
+        "The seed of the held-out split, the data order, new weights and dropout.",
         at_least=0,
         at_most=LARGEST_SEED,
     )
@@ -211,7 +265,7 @@ class ScoreConfig(BatchConfig):
         super().__post_init__()
         self.metrics = as_list(self.metrics)
         if self.eval_share >= 1:
-            raise UsageError(f"eval_share is {self.eval_share}. It is a share, between 0 and 1.")
+            raise UsageError(f"eval_share is {self.eval_share}. It is a fraction, between 0 and 1.")
 
 
 def parse_memory(size: str, name: str = "max_memory") -> int:

@@ -12,28 +12,40 @@ class OptimizationConfig(Config):
 
     epochs: float = setting(1.0, "Passes over the data.", at_least=1e-09, at_most=10**6)
     training_steps: int | None = setting(
-        None, "Optimizer steps; overrides epochs, repeating the data as needed.", at_least=1, alias="max_steps"
+        None,
+        "Optimizer steps. This overrides epochs, and repeats the data as needed.",
+        unset="as many as the epochs take",
+        at_least=1,
+        alias="max_steps",
     )
-    gradient_accumulation: int = setting(1, "Microbatches in a step, on each rank.", at_least=1, may_change=True)
-    learning_rate: float = setting(4e-5, "AdamW's peak rate.", at_least=0)
-    vision_learning_rate: float | None = setting(None, "The tower's rate, if it differs.", tasks=FOR_PLM, at_least=0)
+    gradient_accumulation: int = setting(
+        1, "Microbatches in an optimizer step, on each rank.", at_least=1, may_change=True
+    )
+    learning_rate: float = setting(4e-5, "AdamW's peak learning rate.", at_least=0)
+    vision_learning_rate: float | None = setting(
+        None, "The vision tower's learning rate.", unset="learning_rate", tasks=FOR_PLM, at_least=0
+    )
     projector_learning_rate: float | None = setting(
-        None, "The projector's rate, if it differs.", tasks=FOR_PLM, at_least=0
+        None, "The projector's learning rate.", unset="learning_rate", tasks=FOR_PLM, at_least=0
     )
-    warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", at_least=0)
-    final_rate_share: float = setting(0.01, "The share of the peak rate at which the cosine decay ends.", at_least=0)
-    weight_decay: float = setting(0.01, "AdamW's decay, for matrices alone.", at_least=0)
+    warmup_steps: int = setting(0, "Steps over which the learning rate rises to its peak.", at_least=0)
+    final_rate_share: float = setting(
+        0.01, "The fraction of the peak learning rate at which the cosine decay ends.", at_least=0
+    )
+    weight_decay: float = setting(0.01, "AdamW's weight decay, for weight matrices only.", at_least=0)
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
     freeze: list[str] | None = setting(None, "Parts that are not trained.", tasks=FOR_PLM, choices=PARTS)
     optimizer: str = setting(
         "adamw", "adamw_8bit keeps its state in a quarter of the memory; it needs bitsandbytes.", choices=OPTIMIZERS
     )
-    lora_rank: int = setting(0, "Train LoRA adapters of this rank, and the projector.", tasks=FOR_PLM, at_least=0)
+    lora_rank: int = setting(
+        0, "Train peft LoRA adapters of this rank, and the projector; 0 is full fine-tuning.", tasks=FOR_PLM, at_least=0
+    )
     lora_targets: list[str] | None = setting(
-        None, "The parts that get adapters; by default, language.", tasks=FOR_PLM, choices=("language", "vision")
+        None, "The parts that get LoRA adapters.", unset="language", tasks=FOR_PLM, choices=("language", "vision")
     )
     lora_dropout: float = setting(0.0, "The dropout on each adapter's input.", tasks=FOR_PLM, at_least=0)
-    lora_alpha: float | None = setting(None, "LoRA's alpha; by default, twice the rank.", tasks=FOR_PLM, at_least=1e-09)
+    lora_alpha: float | None = setting(None, "LoRA's alpha.", unset="twice the rank", tasks=FOR_PLM, at_least=1e-09)
 
 
 @dataclass(kw_only=True)
@@ -42,20 +54,21 @@ class AlignmentConfig(Config):
 
     beta: float | None = setting(
         None,
-        "How closely the model is held to its start; by default 0.1 for dpo and ipo, 2 for simpo and 0 for grpo.",
+        "How closely the model is held to the reference model; for grpo, the KL coefficient.",
+        unset="0.1 for dpo and ipo, 2 for simpo and 0 for grpo",
         tasks=FOR_PLM,
         at_least=0,
     )
-    simpo_gamma: float = setting(0.5, "The margin that simpo asks for.", tasks=FOR_PLM, at_least=0)
+    simpo_gamma: float = setting(0.5, "SimPO's target margin.", tasks=FOR_PLM, at_least=0)
     sft_weight: float = setting(
         0.0, "Add this much of the chosen answer's mean cross-entropy to a preference loss.", tasks=FOR_PLM, at_least=0
     )
     rewards: list[Function] | None = setting(
         None, "For grpo: scores by name, as in metrics, or functions, as in rewards.py:is_short.", tasks=FOR_PLM
     )
-    reward_weights: list[float] | None = setting(None, "A weight for each reward; by default, 1.", tasks=FOR_PLM)
+    reward_weights: list[float] | None = setting(None, "A weight for each reward.", unset="1 each", tasks=FOR_PLM)
     num_generations: int = setting(8, "For grpo: the answers sampled for each prompt.", tasks=FOR_PLM, at_least=2)
-    temperature: float = setting(1.0, "For grpo: that of the sampling.", tasks=FOR_PLM, at_least=0.001)
+    temperature: float = setting(1.0, "For grpo: the sampling temperature.", tasks=FOR_PLM, at_least=0.001)
 
 
 @dataclass(kw_only=True)
@@ -65,12 +78,14 @@ class HardwareConfig(Config):
     auto_loss_scaling: bool = setting(False, "Train in fp16, with automatic loss scaling.")
     activation_checkpointing: bool | None = setting(
         None,
-        "Recompute activations in the backward pass, to save memory; by default, in only as many layers as must.",
+        "Recompute activations in the backward pass to save memory; also called gradient checkpointing.",
+        unset="in as few layers as memory allows; off for other tasks",
         may_change=True,
     )
     max_memory: str | None = setting(
         None,
-        "The memory of each device, as in 22GiB; by default, what is free. With data random, only estimate.",
+        "The memory of each device, as in 22GiB. With random data, the run is only estimated.",
+        unset="90% of what is free",
         tasks=FOR_PLM,
         may_change=True,
     )
@@ -82,7 +97,8 @@ class HardwareConfig(Config):
     )
     step_timeout: float | None = setting(
         None,
-        "End the run if a step takes more seconds than this; by default 1800 with several ranks. 0 for no limit.",
+        "End the run if a step takes more seconds than this; 0 for no limit.",
+        unset="1800 with several ranks, and no limit with one",
         at_least=0,
         may_change=True,
     )
@@ -98,12 +114,14 @@ class OutputConfig(Config):
     log_every: int = setting(
         1, "Steps between printed lines; metrics.jsonl gets every step.", at_least=1, may_change=True
     )
-    eval_every: int = setting(500, "Steps between evaluations; 0 for the last step alone.", at_least=0, may_change=True)
+    eval_every: int = setting(
+        500, "Steps between evaluations; 0 evaluates only at the end.", at_least=0, may_change=True
+    )
     sample_answers: int = setting(
-        4, "Held-out rows to answer at each evaluation.", tasks=FOR_PLM, at_least=0, may_change=True
+        4, "Generated answers to show at each evaluation.", tasks=FOR_PLM, at_least=0, may_change=True
     )
     save_every: int = setting(
-        500, "Steps between checkpoints; 0 for none but on a signal.", at_least=0, may_change=True
+        500, "Steps between checkpoints; with 0, one is saved only on Ctrl-C or SIGTERM.", at_least=0, may_change=True
     )
     save_dtype: str = setting(
         "fp32", "The final model's dtype. Checkpoints keep float32.", choices=SAVE_DTYPES, may_change=True
@@ -113,20 +131,24 @@ class OutputConfig(Config):
     )
     report_to: list[str] | None = setting(None, "accelerate's trackers, such as tensorboard or wandb.", may_change=True)
     best_metric: str | None = setting(
-        None, "The held-out figure by which a model is the best; by default the loss or, for grpo, the reward."
+        None, "The held-out metric that decides which checkpoint is the best.", unset="loss or, for grpo, reward"
     )
-    greater_is_better: bool | None = setting(None, "Of best_metric; by default, true unless its name ends in loss.")
+    greater_is_better: bool | None = setting(
+        None, "Whether a higher best_metric is better.", unset="on, unless its name ends in loss"
+    )
     early_stopping: int | None = setting(
         None, "Stop after this many evaluations in a row with no new best.", at_least=1, may_change=True
     )
-    deliver: str = setting("last", "The model that the finished run holds.", choices=("last", "best"), may_change=True)
+    deliver: str = setting(
+        "last", "Which model output_dir holds at the end.", choices=("last", "best"), may_change=True
+    )
     push_to_hub: str | None = setting(
-        None, "Upload the finished model to this repository, as in owner/name.", may_change=True
+        None, "Upload the finished model to this Hub repository, as in owner/name.", may_change=True
     )
     hub_private: bool = setting(True, "Make that repository private, if it is new.", may_change=True)
     resume: bool = setting(
         False,
-        "Go on from the latest checkpoint in output_dir; given alone, with its settings. "
+        "Resume from the latest checkpoint in output_dir; without config and data, with the run's own settings. "
         "More epochs or training_steps extend a finished run.",
         may_change=True,
     )
@@ -138,15 +160,17 @@ class OtherTasksConfig(Config):
     """Classification and masked sequences."""
 
     image_size: int | None = setting(
-        None, "The side of a picture, in pixels; by default, the model's.", tasks=FOR_VISION, at_least=1
+        None, "The side of an image, in pixels.", unset="the model's", tasks=FOR_VISION, at_least=1
     )
-    from_scratch: bool = setting(False, "Take the model's shape, but not its weights.", tasks=FOR_VISION)
-    flip: bool = setting(True, "Mirror half of the pictures.", tasks=FOR_VISION)
+    from_scratch: bool = setting(
+        False, "Pre-train: use the model's architecture with random weights.", tasks=FOR_VISION
+    )
+    flip: bool = setting(True, "Flip half of the images horizontally.", tasks=FOR_VISION)
     min_crop_share: float = setting(
-        1.0, "Crop pictures at random to at least this share of their area.", tasks=FOR_VISION, at_least=0.001
+        1.0, "Crop images at random to at least this fraction of their area.", tasks=FOR_VISION, at_least=0.001
     )
-    mixup: float = setting(0.0, "Blend pairs of pictures, with this Beta parameter.", tasks=FOR_VISION, at_least=0)
+    mixup: float = setting(0.0, "Mixup's alpha; 0 turns it off.", tasks=FOR_VISION, at_least=0)
     label_smoothing: float = setting(
-        0.0, "The share of each label that is spread over all classes.", tasks=FOR_VISION, at_least=0
+        0.0, "The fraction of each label that is spread over all classes.", tasks=FOR_VISION, at_least=0
     )
-    mask_share: float = setting(0.15, "The share of tokens to predict.", tasks=(MASKED_LM,), at_least=0.001)
+    mask_share: float = setting(0.15, "The fraction of tokens to mask and predict.", tasks=(MASKED_LM,), at_least=0.001)

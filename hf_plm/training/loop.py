@@ -188,6 +188,8 @@ class Loop(Generic[B]):
             "seconds": seconds,
             "seconds_waiting": seconds_waiting,
         }
+        if (epochs := self._task.train_loader.epochs_in(step + 1)) and not config.is_dry_run:
+            details["epoch"] = epochs
         self._log.step(step, metrics | report.metrics, details, report.answers)
 
     def _after_step(self) -> bool:
@@ -303,7 +305,9 @@ class Loop(Generic[B]):
         if config.training_steps is None and self._total_steps < _FEW_STEPS:
             self._log.warn(f"That makes only {steps}. For more, raise epochs, or set a small micro_batch_size.")
         if config.warmup_steps > self._total_steps:
-            self._log.warn(f"warmup_steps is {config.warmup_steps}, so the rate never reaches its peak. Lower it.")
+            self._log.warn(
+                f"warmup_steps is {config.warmup_steps}, so the learning rate never reaches its peak. Lower it."
+            )
 
     def _log_end(self, metrics: JsonDict) -> None:
         log, folder = self._log, self._output_dir
@@ -313,6 +317,7 @@ class Loop(Generic[B]):
             log.say(f"{log.rows_skipped:,} rows were skipped in all; they are in {folder / REJECTS_FILE}.")
         saved = f" The model is in {folder}." if folder else ""
         log.say(
-            f"Done. Peak memory: {metrics['peak_memory'] / 2**30:.2f} GiB. "
+            f"Done. Took {self._state.step:,} of {plural(self._total_steps, 'step')}. "
+            f"Peak memory: {metrics['peak_memory'] / 2**30:.2f} GiB. "
             f"Tokens per second: {log.tokens_per_second:.0f}.{saved}"
         )

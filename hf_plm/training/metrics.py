@@ -81,10 +81,11 @@ class MetricsLogger:
         samples = {"samples": [answer._asdict() for answer in answers]} if answers else {}
         self._record(step, {**metrics, **details, "seconds_left": left}, **samples)
         if step % self._log_every == 0 or step == self._total_steps - 1:
+            epoch = f" | epoch: {details['epoch']:.2f}" if "epoch" in details else ""
             self.say(
                 f"Step: {step}/{self._total_steps} | global_step: {step} | {_format(metrics)} | "
                 f"lr: {details['learning_rate']:.2e} | tokens/s: {details['tokens_per_second']:.0f} | "
-                f"left: {timedelta(seconds=left)}"
+                f"left: {timedelta(seconds=left)}{epoch} | done: {100 * (step + 1) // self._total_steps}%"
             )
         if step % max(self._log_every, _STEPS_BETWEEN_SAMPLES) == 0:
             self._show(step, answers, "samples")
