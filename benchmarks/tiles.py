@@ -48,10 +48,10 @@ def main() -> None:
                     for decoder in ("Pillow", "torchvision")
                 }
                 own, *others = median_seconds({"ours": partial(cut, path, limit), **peers}, 15).values()
-                peer = min(others)
-                ratios[dtype].append(peer / own)
-                times = f"{1000 * own:.0f} ms against {1000 * peer:.0f}"
-                print(f"{size[0]}×{size[1]}, {limit} tiles, {dtype}: {times}, {peer / own:.2f}×")
+                best = min(others)
+                ratios[dtype].append(best / own)
+                times = f"{1000 * own:.0f} ms against {1000 * best:.0f}"
+                print(f"{size[0]}×{size[1]}, {limit} tiles, {dtype}: {times}, {best / own:.2f}×")
     for dtype, own_ratios in ratios.items():
         print(f"Geometric mean, {dtype}: {statistics.geometric_mean(own_ratios):.2f}×")
 
