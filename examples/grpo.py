@@ -1,4 +1,4 @@
-"""GRPO from a briefly trained demo model: an answer earns a reward if it names the picture.
+"""GRPO from a briefly trained demo model: an answer earns a reward if it names the image.
 
 hf-plm demo --training-steps 40
 python examples/grpo.py hf-plm-demo
@@ -8,12 +8,6 @@ import argparse
 from pathlib import Path
 
 from hf_plm import TrainConfig, train
-
-
-def is_short(completion_ids, **columns):
-    """A reward of your own takes lists, as in TRL."""
-    return [float(len(ids) <= 4) for ids in completion_ids]
-
 
 parser = argparse.ArgumentParser()
 parser.add_argument("demo", type=Path, help="the folder that the demo wrote")
@@ -26,16 +20,16 @@ config = TrainConfig(
     eval_data=options.demo / "data/test.jsonl",
     output_dir=options.demo / "grpo",
     objective="grpo",
-    rewards=["exact_match", is_short],
-    reward_weights=[1.0, 0.1],
+    rewards=["exact_match"],
     num_generations=8,
+    temperature=0.6,  # At 1, this model is so seldom right that most groups give no signal.
     max_new_tokens=5,
     generation_batch_size=64,
     freeze=["vision", "language"],
     share_prefix=True,
     micro_batch_size=8,
     training_steps=options.steps,
-    learning_rate=5e-4,
+    learning_rate=1e-4,
     log_every=10,
 )
 train(config)
