@@ -1,7 +1,8 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint test-install test-lowest test-newest benchmarks
 
 demo: .venv/installed
 	$(BIN)/hf-plm demo
@@ -14,6 +15,20 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-install:
+	PYTHON=$(PYTHON) tests/check_install.sh
+
+test-lowest:
+	python3.11 -m venv --clear .venv-lowest
+	sed -n 's/^  *\([A-Za-z0-9._-]*\)>=/\1==/p' setup.cfg > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --constraint .venv-lowest/constraints.txt -e '.[dev]'
+	.venv-lowest/bin/pytest -n 2 --dist worksteal
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install -e '.[dev]'
+	.venv-newest/bin/pytest -n 2 --dist worksteal
 
 benchmarks: .venv/installed
 	$(BIN)/pip install -e '.[benchmarks]'

@@ -19,12 +19,13 @@ from material import llama3_tokenizer, photograph, prose
 from measuring import median_seconds, peak_gib, print_setup, require_agreement
 
 from hf_plm import PLMProcessor, SequenceLengthSampler, read_conversations
+from hf_plm.batching.budget import BatchBudget
 from hf_plm.batching.loader import ParallelLayout
-from hf_plm.batching.samplers import BatchBudget
 from hf_plm.batching.stream import StreamLoader
 from hf_plm.conversation import Media
 from hf_plm.data.infinite import InfiniteSources
-from hf_plm.data.sources import DataSource, ReadOptions
+from hf_plm.data.options import ReadOptions
+from hf_plm.data.sources import DataSource
 from hf_plm.media import frame_indices
 from hf_plm.media.video import open_video
 from hf_plm.models.convert import convert

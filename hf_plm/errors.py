@@ -119,7 +119,8 @@ def escape(text: str) -> str:
 
 def short_origin(origin: str) -> str:
     """A row's file and number without the file's folder, as the data may move."""
-    return origin.rpartition("/")[2]
+    file, separator, row = origin.partition(", row ")  # In a tar, the row's name may have folders too.
+    return file.rpartition("/")[2] + separator + row
 
 
 def plural(number: int, noun: str) -> str:

@@ -14,7 +14,7 @@ from helpers import command
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-from hf_plm import DataError, TrainConfig, compose_model, train
+from hf_plm import DataError, TrainConfig, UsageError, compose_model, train
 from hf_plm.tasks.classification import mixup_loss
 from hf_plm.tasks.classification.collate import PictureBatch
 from hf_plm.testing import extract_global_steps_from_log, extract_step_metrics
@@ -159,3 +159,16 @@ def test_a_datasets_only_split_is_not_also_held_out(parts, tmp_path):
     rows = Dataset.from_dict({"image": [Image.new("RGB", (8, 8))] * 2, "label": [0, 1]})
     config = TrainConfig(task="classification", model=parts / "vit", data=DatasetDict(test=rows), output_dir=tmp_path)
     assert "eval_loss" not in train(config).metrics
+
+
+def test_a_lent_model_gets_the_datas_class_names(parts, folder, tmp_path):
+    names = dict(enumerate(reversed(LEVELS)))
+    model = AutoModelForImageClassification.from_pretrained(parts / "vit", id2label=names, ignore_mismatched_sizes=True)
+    config = TrainConfig(task="classification", data=folder, output_dir=tmp_path, training_steps=1, num_workers=0)
+    train(config, model=model, processor=AutoImageProcessor.from_pretrained(parts / "vit"))
+    assert list(AutoModelForImageClassification.from_pretrained(tmp_path).config.id2label.values()) == list(LEVELS)
+
+
+def test_early_stopping_needs_a_held_out_split(parts, folder, tmp_path):
+    with pytest.raises(UsageError, match="early_stopping needs held-out data"):
+        fine_tune(parts, tmp_path, data=folder / "train", early_stopping=1)

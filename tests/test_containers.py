@@ -29,8 +29,8 @@ from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_con
 from hf_plm.data import json_rows
 from hf_plm.data.cache import downloads_folder
 from hf_plm.data.files import read_file
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.parse import RecordParser
-from hf_plm.data.sources import ReadOptions
 
 PAIRS = [("Café?", "1.50"), ('Say "hi", then;\nstop', "true"), ("c", "007"), ("d", "NA"), ("e", "2020-01-01")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -463,3 +463,36 @@ def test_a_folder_follows_links_and_names_files_of_other_kinds(tmp_path, caplog)
         written(tmp_path / "data", "", name)
     assert pairs(tmp_path / "data") == PAIRS
     assert "2 of its 3 data files are read, and not more.xml." in caplog.text
+
+
+def test_rows_by_id_have_no_splits(tmp_path):
+    path = written(tmp_path, json.dumps(dict(enumerate(ROWS))), "rows.json")
+    assert pairs(path) == PAIRS
+    with pytest.raises(DataError, match="none named 'test'"):
+        pairs(path, split="test")
+
+
+def test_a_repeat_time_of_0_leaves_a_dataset_out(tmp_path):
+    written(tmp_path, JSONL, "rows.jsonl")
+    listing = {name: {"annotation": "rows.jsonl", "repeat_time": count} for name, count in (("a", 0), ("b", 1))}
+    assert pairs(written(tmp_path, json.dumps(listing), "meta.json")) == PAIRS
+
+
+def test_a_sidecar_may_not_name_more_pictures_than_lie_beside_it(tmp_path, media):
+    shutil.copy(media / "coffee.jpg", tmp_path / "a.jpg")
+    with tarfile.open(tmp_path / "rows.tar", "w") as archive:
+        archive.add(tmp_path / "a.jpg", "a.jpg")
+        archive.add(written(tmp_path, json.dumps(ROWS[0] | {"images": ["a.jpg", "b.jpg"]})), "a.json")
+    with pytest.raises(DataError, match=r"names the images \['a.jpg', 'b.jpg'\]"):
+        pairs(tmp_path / "rows.tar")
+
+
+def test_float32_numbers_read_as_they_were_written():
+    options, answer = pa.array([[1.1, 2.2]], pa.list_(pa.float32())), pa.array([2.2], pa.float32())
+    dataset = Dataset(pa.table({"question": ["q"], "options": options, "answer": answer}))
+    assert pairs(dataset) == pairs(dataset.to_iterable_dataset()) == [("q\nA. 1.1\nB. 2.2", "2.2")]
+
+
+def test_a_pandas_table_may_hold_lists_as_arrays():
+    dataset = Dataset.from_list([{"instruction": "c", "history": [["a", "1"], ["b", "2"]], "answers": ["3", "4"]}])
+    assert pairs(dataset.to_pandas()) == [("a", "1", "b", "2", "c", "3")]

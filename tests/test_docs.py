@@ -1,5 +1,6 @@
 """The manual's examples and those in `examples/`, with a tiny model standing in for the gated one."""
 
+import csv
 import doctest
 import inspect
 import json
@@ -31,6 +32,11 @@ def blocks(language):
     return [pytest.param(code, id=f"{page.stem}-{index}") for page, codes in found for index, code in enumerate(codes)]
 
 
+def outside_tutorial(found):
+    """The tutorial's blocks depend on each other."""
+    return [block for block in found if not block.id.startswith("tutorial")]
+
+
 @pytest.fixture
 def workspace(tmp_path, monkeypatch, plm_folder, media):
     """A working folder with every file that the manual names."""
@@ -42,14 +48,41 @@ def workspace(tmp_path, monkeypatch, plm_folder, media):
         tmp_path / "train.jsonl",
         [{"image": "a.jpg", "question": "What?", "answer": "A mug."}, {"question": "Why?", "answer": "So."}],
     )
+    shutil.copytree(plm_folder, tmp_path / "hf-plm-demo/model")
+    (tmp_path / "hf-plm-demo/data").symlink_to(tmp_path)
     (tmp_path / "run.yaml").touch()
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", outside_tutorial(blocks("python")))
 def test_python_examples_run(workspace, code):
     exec(code, {"__name__": "__main__"})
+
+
+def test_the_tutorial(workspace, cli, example):
+    text = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    shorter = {
+        "train": ["--training-steps", 2],
+        "evaluate": ["--max-new-tokens", 2],
+        "generate": ["--max-new-tokens", 2],
+    }
+    for language, code in re.findall(r"```(bash|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, {})
+            continue
+        for program, name, *arguments in map(shlex.split, code.replace("\\\n", " ").splitlines()):
+            if program == "python":
+                example(Path(name).name, *arguments, "--images", 20)
+            else:
+                cli(name, *arguments, *shorter.get(name, ()))
+    first_rows = list(csv.reader(Path("shapes/questions.csv").read_text().splitlines()))[:3]
+    table = [line for line in re.sub(r"[`\\]", "", text).splitlines() if line.startswith("| photo")]
+    assert table == [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in first_rows]
+    assert Path("runs/shapes/adapter/adapter_model.safetensors").exists()
+    assert {record["columns"]["category"] for record in read_jsonl("predictions.jsonl")} == {"colour", "position"}
+    assert "Where is the shape?" in Path("report.html").read_text(encoding="utf-8")
+    assert [Path(record["media"][0]).name for record in read_jsonl("boxes.jsonl")] == [f"{n}.png" for n in range(4)]
 
 
 @pytest.mark.parametrize("name", [name for name, value in public_objects().items() if ">>>" in value.__doc__])
@@ -85,7 +118,8 @@ def test_example_rows_are_read_whole(workspace, processor, lines):
 def test_example_commands_have_valid_flags(workspace):
     (workspace / "runs/first").mkdir(parents=True)
     (workspace / "runs/first/train_config.yaml").write_text("{data: train.jsonl, eval_share: 0.5}")
-    lines = [line for block in blocks("bash") for line in block.values[0].replace("\\\n", " ").splitlines()]
+    scripts = [block.values[0] for block in outside_tutorial(blocks("bash"))]
+    lines = [line for script in scripts for line in script.replace("\\\n", " ").splitlines()]
     commands = [
         shlex.split(match[1], comments=True)
         for line in lines
@@ -99,7 +133,8 @@ def test_example_commands_have_valid_flags(workspace):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+        target = target or page.name
         assert (page.parent / target).exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)

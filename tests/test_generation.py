@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from transformers import GenerationMixin, MistralConfig, MistralModel
+from transformers import GenerationConfig, GenerationMixin, MistralConfig, MistralModel
 
 from hf_plm import PLMCollator, generate, train
-from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.conversation import Conversation, Media
 from hf_plm.generation.answers import inference, plan_batches
 from hf_plm.generation.chat import Chat
@@ -140,10 +140,11 @@ def test_the_commands_use_our_decoder(cli, config, plm_folder, data_file, tmp_pa
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 30)), max_size=30), st.integers(1, 120), st.integers(1, 6))
 def test_a_plan_has_every_row_once_within_its_limits(rows, max_tokens, max_rows):
     keys, own = np.array(rows, np.int64).reshape(-1, 2).T
-    plan = plan_batches(ExampleSizes(own + 20 * keys, keys, keys, 20 * keys), range(len(rows)), max_tokens, max_rows)
+    plan = plan_batches(ExampleSizes(own + 20 * keys, keys, keys, 20 * keys), range(len(rows)), max_tokens, max_rows, 4)
     assert sorted(row for batch in plan for row in batch) == list(range(len(rows)))
     for batch in plan:
         assert own[batch].sum() + 20 * sum(set(keys[batch])) <= max_tokens or len(batch) == 1
+        assert sum(set(keys[batch])) <= 4
         assert len(batch) <= max_rows or len(set(keys[batch])) == 1
 
 
@@ -162,3 +163,8 @@ def test_a_chat_answers_as_its_whole_conversation_would_and_sees_its_picture_onc
             == stock(restless, processor, {"image": media / "coffee.jpg", "messages": messages}, max_new_tokens=8)[0]
         )
         messages.append({"role": "assistant", "content": answer.text})
+
+
+def test_stored_generation_settings_that_look_neutral_count():
+    assert Decoding.from_options(GenerationConfig(do_sample=True, top_k=0), 4, 1, {"do_sample": True}).top_k == 0
+    assert Decoding.from_options(GenerationConfig(forced_eos_token_id=5), 4, 1, {}).stock_options == {}

@@ -272,3 +272,11 @@ def test_it_learns_to_name_the_colour_of_new_pictures(config, guessing, tmp_path
     folder = train(config(model=guessing, data=data, eval_data=held_out, max_new_tokens=2, **options)).output_dir
     before, after = column(folder, "eval_reward")
     assert before < 0.5 and after > 0.9
+
+
+def test_rows_without_answers_pass_check_and_once_prepared_cannot_serve_sft(cli, config, plm_folder, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Why?"}])
+    assert "empty" not in cli("check", data, "--model", plm_folder, "--objective", "grpo")
+    cli("prepare", data, "--model", plm_folder, "--objective", "grpo", "--output-dir", tmp_path / "prepared")
+    with pytest.raises(UsageError, match="holds prompts with no labelled answer"):
+        train(config(data=tmp_path / "prepared"))

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import yaml
+from accelerate.state import GradientState
 from helpers import ROOT, assert_same_weights, read_jsonl, turns, weights_in, write_jsonl
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -274,7 +275,8 @@ def test_metas_datasets_yaml_mixes_by_weight(config, model, processor, media, tm
     assert sum(tiles) == pytest.approx(300, abs=25 if streaming else 0)
 
 
-def test_metas_three_stages_and_the_lora_recipe(cli, parts, data_file, tmp_path):
+@pytest.mark.parametrize("recipes", ["examples", "tests/release_1_examples"])
+def test_metas_three_stages_and_the_lora_recipe(cli, parts, data_file, tmp_path, recipes):
     common = [
         "--data",
         data_file,
@@ -298,7 +300,7 @@ def test_metas_three_stages_and_the_lora_recipe(cli, parts, data_file, tmp_path)
         cli(
             "train",
             "--config",
-            ROOT / "examples" / f"{name}.yaml",
+            ROOT / recipes / f"{name}.yaml",
             *start,
             *common,
             "--output-dir",
@@ -342,3 +344,9 @@ def test_a_stream_joins_unweighted_files_and_passes_over_empty_ones(config, tmp_
 def test_a_stream_warns_of_a_mapped_column_that_it_has_not_met(config, caplog):
     train(config(streaming=True, stream_buffer=4, training_steps=1, columns={"system": "contxt"}))
     assert "columns maps ['contxt']" in caplog.text
+
+
+def test_a_trainer_that_was_interrupted_between_microbatches_does_not_stop_the_updates(config, plm_folder):
+    state = GradientState()
+    state._set_sync_gradients(False)
+    assert changed_parts(plm_folder, train(config(training_steps=1)).output_dir)

@@ -183,3 +183,20 @@ def test_convert_writes_bf16(cli, plm_folder, tmp_path, layout):
 )
 def test_settings_that_cannot_work_are_refused(cli, plm_folder, flags, message):
     assert message in cli("train", "--model", plm_folder, "--data", "random", *flags.split(), status=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}])
+def test_a_dry_run_or_a_refused_one_leaves_a_lent_model_as_it_was(config, model, processor, options):
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    options = options | {"save_dtype": "bf16", "training_steps": 2, "max_tokens": 256}
+    train(config(data="random", **options), model=model, processor=processor)
+    with pytest.raises(UsageError, match="no known shape"):
+        train(config(data=[{"odd": 1}], **options), model=model, processor=processor)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_4_bit_run_without_lora_resumes(config):
+    options = {"load_in_4bit": True, "freeze": ["vision", "language"], "training_steps": 2, "save_every": 1}
+    run = train(config("whole", **options)).output_dir
+    (shutil.copytree(run, run.with_name("cut")) / "training_state.json").unlink()
+    assert_same_weights(train(config("cut", **options, resume=True)).output_dir, run)

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from plain_objectives import answer_ids, assert_same_gradients, logprobs, preference_loss, watch_steps
 
-from hf_plm import DataError, PLMCollator, PLMProcessor, load_model, train
+from hf_plm import DataError, PLMCollator, PLMProcessor, load_model, prepare_dataset, train
+from hf_plm.processor.example import Example
+from hf_plm.processor.pairs import pair_sides
 
 MEDIA = [
     {},
@@ -302,3 +304,14 @@ def test_it_learns_to_prefer_the_right_colour_of_new_pictures(config, guessing, 
     ).output_dir
     before, after = column(folder, "eval_exact_match")
     assert before < 0.5 and after > 0.9 and column(folder, "eval_accuracy")[-1] > 0.9
+
+
+def test_two_clips_of_one_video_stay_apart_once_stored(processor, media):
+    def clip(start):
+        part = {"type": "video", "video": str(media / "a.mp4"), "start_time": start, "end_time": start + 1}
+        return [{"role": "user", "content": [part]}, {"role": "assistant", "content": "Stripes."}]
+
+    (row,) = prepare_dataset([{"messages": clip(0), "rejected_messages": clip(2)}], processor)
+    sides = pair_sides(Example.from_row(row), processor.encoder().layout, processor.tokens_per_tile)
+    chosen, rejected = (side.visuals[0].frames for side in sides)
+    assert max(chosen) <= 10 < 20 <= min(rejected)

@@ -73,6 +73,21 @@ def test_options_that_signatures_do_not_show(tmp_path):
     )
 
 
+def test_aliases_and_the_log_fields_of_release_2(config):
+    expected = hf_plm.TrainConfig(training_steps=3, eval_share=0.5, replication_factor=2)
+    flags = ["--max-steps", "3", "--eval-fraction", "0.5", "--num-processes", "2"]
+    for arguments in (flags, ["--config", "{max_steps: 3, eval_fraction: 0.5, num_processes: 2}"]):
+        assert parse_settings("", COMMANDS["train"], arguments) == expected
+    rows = [{"question": "q", "chosen": "a", "rejected": "b"}]
+    promised = [
+        ({"objective": "dpo"}, "epoch chosen_reward rejected_reward margin accuracy"),
+        ({"objective": "grpo", "rewards": ["anls"], "max_new_tokens": 1}, "reward reward_anls answer_length no_signal"),
+    ]
+    for options, keys in promised:
+        run = hf_plm.train(config(options["objective"], data=rows, **options)).output_dir
+        assert set(keys.split()) <= read_jsonl(run / "metrics.jsonl")[0].keys()
+
+
 def test_the_keys_of_what_programs_read(cli, config, plm_folder, data_file, media, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", [*read_jsonl(data_file)[:2], {}])
     options = {"data": data, "media_root": media, "on_error": "skip"}

@@ -5,6 +5,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -359,3 +361,14 @@ def test_gpt_2_is_refused_with_the_reason(tmp_path, parts):
     GPT2Config(n_layer=1).save_pretrained(tmp_path)
     with pytest.raises(UsageError, match=r"gpt2 model, whose head is tied.*built like Llama"):
         compose_model(tmp_path, parts / "vit")
+
+
+def test_a_script_that_fails_while_it_reads_batches_exits():
+    """In a new interpreter, since the wait for the loader's workers would come in its shutdown."""
+    code = (
+        "from hf_plm.batching.loader import ParallelLayout, load_in_workers\n"
+        "batches = load_in_workers(range(99), ParallelLayout(num_workers=1), range(99))\n"
+        "1 / next(batches)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=False)
+    assert "ZeroDivisionError" in result.stderr

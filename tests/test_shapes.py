@@ -12,7 +12,7 @@ from PIL import Image
 
 from hf_plm import DataError, PLMCollator, UsageError, prepare_dataset, read_conversations
 from hf_plm.conversation import Conversation
-from hf_plm.data.sources import ReadOptions
+from hf_plm.data.options import ReadOptions
 from hf_plm.processor.example import Example
 from hf_plm.rows.column_mapping import COLUMNS
 from hf_plm.rows.parse import RowParser
@@ -314,3 +314,36 @@ def test_any_json_value_gives_an_example_or_a_data_error(processor, media, value
         example = processor.encoder().try_encode(conversation)
         if not isinstance(example, DataError):
             assert PLMCollator(processor)([example])["input_ids"].shape == (1, example.length)
+
+
+@pytest.mark.parametrize(
+    ("row", "answers"),
+    [
+        ({"question": "Which?", "options": ["x", "y"], "answer_index": 1}, ("B",)),
+        ({"question": "Which?", "options": ["x", "y"], "answers": [1, "y"]}, ("B", "y")),
+        ({"question": "Where?", "answers": ["<|bbox0|>"]}, ("[100,100,300,400]",)),
+        ({"messages": [{"role": "user", "content": "Where?"}], "answer": "<|bbox0|>"}, ("[100,100,300,400]",)),
+        ({"prefix": "What?", "suffix": "A mug."}, ("A mug.",)),
+    ],
+)
+def test_a_prompts_accepted_answers_are_written_as_the_model_is_taught_them(processor, row, answers):
+    row = row | {"bbox": [20, 10, 40, 30], "width": 200, "height": 100}
+    conversation = RowParser(ReadOptions(for_prompts=True)).parse(row, "", "").conversation
+    assert processor.encoder().encode_prompt(conversation).answers == answers
+
+
+def test_a_column_that_a_reward_reads_stays_in_the_prompt():
+    row = {"question": "Which?", "candidates": ["x", "y"], "answer": "y", "level": 2}
+    parsed = RowParser(ReadOptions().using(["candidates", "level"])).parse(row, "", "")
+    assert (parsed.conversation.messages[0].content, parsed.unused_keys) == ("Which?\nA. x\nB. y", ())
+
+
+@pytest.mark.parametrize(("other", "named"), [(0, 1), (1, 3)])
+def test_a_numbered_tag_takes_the_column_of_its_number(seen, other, named):
+    row = {f"image_{other}": "coffee.jpg", f"image_{named}": "chelsea.jpg", "question": f"Is <image {named}> a cat?"}
+    clean = {"images": ["coffee.jpg", "chelsea.jpg"], "question": "<image>Is <image> a cat?"}
+    assert seen(row | {"answer": "Yes"}) == seen(clean | {"answer": "Yes"})
+
+
+def test_mapping_suffix_leaves_prefix(seen):
+    assert seen({"image": "coffee.jpg", "prefix": "What?", "name": "A mug."}, columns={"suffix": "name"}) == seen(CLEAN)

@@ -32,8 +32,9 @@ def assemble(
 
     needs_tile = always_tiles and not len(tiles.pixels) and tiles.features is None
     if needs_tile or not samples:
-        tiles = Tiles(empty_tiles(int(needs_tile), processor.tile_size).zero_())
-        filler = np.array([-1] * (needs_tile * processor.tokens_per_tile) + [pad_id, pad_id])
+        num_tiles = 1 if needs_tile else 0
+        tiles = Tiles(empty_tiles(num_tiles, processor.tile_size).zero_())
+        filler = np.array([-1] * (num_tiles * processor.tokens_per_tile) + [pad_id, pad_id])
         samples.append(Sample(filler, np.full_like(filler, IGNORE_INDEX)))
         segments.append(Segment(len(filler)))
 

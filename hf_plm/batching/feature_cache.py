@@ -128,7 +128,7 @@ class FeatureCache:
             if used + size > self.limit:
                 used = self._evict_down_to(int((1 - _FREED_SHARE) * self.limit) - size)
             fits = used + size <= self.limit
-            (self.folder / _USAGE_FILE).write_text(str(used + size * fits))
+            (self.folder / _USAGE_FILE).write_text(str(used + size if fits else used))
         if not fits:
             self._stop_storing(f"has reached its limit of {format_size(self.limit)}")
         return fits

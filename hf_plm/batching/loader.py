@@ -1,5 +1,6 @@
 """Data loaders: a rank's microbatches, a step at a time, loaded ahead by worker processes."""
 
+import atexit
 import math
 import signal
 from bisect import bisect_left
@@ -146,12 +147,14 @@ def load_in_workers(
         generator=torch.Generator(),  # so that starting it leaves the global random state alone
     )
     iterator = iter(loader)
+    # At the end of the process, multiprocessing would send workers the SIGTERM that they ignore, and wait for ever.
+    shut_down = getattr(iterator, "_shutdown_workers", lambda: None)  # There is no public way.
+    atexit.register(shut_down)  # An error's traceback may keep this generator open.
     try:
         yield from iterator
     finally:
-        # Left to the end of the process, workers would be sent the SIGTERM that they ignore. There is no public way.
-        if hasattr(iterator, "_shutdown_workers"):
-            iterator._shutdown_workers()
+        atexit.unregister(shut_down)
+        shut_down()
 
 
 def _ignore_signals(worker_id: int) -> None:

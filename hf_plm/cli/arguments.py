@@ -22,7 +22,7 @@ from hf_plm.storage import JsonDict, parse_yaml
 # What transformers, TRL and torchrun call these settings, where the likeliest spelling would mislead.
 _OTHER_NAMES = {
     "learning_rate": ("lr",),
-    "training_steps": ("max_steps", "steps", "num_steps"),
+    "training_steps": ("steps", "num_steps"),
     "epochs": ("num_train_epochs", "num_epochs"),
     "micro_batch_size": ("batch_size", "per_device_train_batch_size"),
     "precision": ("bf16", "fp16", "mixed_precision", "dtype"),
@@ -37,7 +37,7 @@ _OTHER_NAMES = {
     "resume": ("resume_from_checkpoint",),
     "lora_rank": ("lora", "lora_r"),
     "max_length": ("max_seq_length", "cutoff_len"),
-    "replication_factor": ("nproc", "nproc_per_node", "num_processes", "gpus"),
+    "replication_factor": ("nproc", "nproc_per_node", "gpus"),
 }
 _BOOLEANS = ("true", "false", "yes", "no", "on", "off")  # YAML's
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

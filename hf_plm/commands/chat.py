@@ -60,10 +60,8 @@ def open_chat(config: ChatConfig, first_question: str) -> Iterator[Callable[[str
         if error.cause.startswith("unreadable"):  # Its remedy speaks of rows.
             error.remedy = "Give pictures with --image, and a video with --video."
         raise
-    device, dtype = (
-        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
-        DTYPES[resolve_precision(config.precision)],
-    )
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = DTYPES[resolve_precision(config.precision)]
     model = load_for_inference(config, processor, device, dtype, config.load_in_4bit)
     decoding = Decoding.from_options(model.generation_config, config.max_new_tokens, 1, config.sampling_options())
     system = () if config.system is None else (Message("system", config.system),)

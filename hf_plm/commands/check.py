@@ -4,8 +4,9 @@ import json
 
 from hf_plm.commands.configs import CheckConfig
 from hf_plm.config.base import required
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.read import read_rows
-from hf_plm.data.sources import ReadOptions, parse_sources
+from hf_plm.data.sources import parse_sources
 from hf_plm.errors import DataError
 from hf_plm.reports.check import by_cause, check
 from hf_plm.reports.console import print_check

@@ -13,14 +13,15 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import nn
 
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.batching.loader import ParallelLayout
-from hf_plm.batching.samplers import ExampleSizes
 from hf_plm.config import EvaluateConfig, TrainConfig, evaluation_settings
 from hf_plm.config.base import required
 from hf_plm.config.shared import parse_memory
 from hf_plm.data.columns import column
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.rejects import write_rejects
-from hf_plm.data.sources import ReadOptions, parse_sources
+from hf_plm.data.sources import parse_sources
 from hf_plm.errors import DataError, UsageError, escape, first_few
 from hf_plm.generation.answers import inference
 from hf_plm.generation.predictions import as_lines, require_replaceable
@@ -112,7 +113,7 @@ def evaluate(
         return launch("evaluate", config, in_memory=model is not None)
     config.warn_of_idle_settings()
     with explain_lost_processes():
-        return _Job(config).run(model, processor)
+        return _Evaluator(config).run(model, processor)
 
 
 def _require_page_or_nothing(path: Path) -> None:
@@ -130,7 +131,7 @@ def _with_run_settings(config: EvaluateConfig | TrainConfig) -> EvaluateConfig:
     return config if training is None else EvaluateConfig(**evaluation_settings(training, given))
 
 
-class _Job:
+class _Evaluator:
     def __init__(self, config: EvaluateConfig) -> None:
         self._config, self._predictions = config, Path(config.predictions)
         self._rejects = self._predictions.with_suffix(".rejects.jsonl")

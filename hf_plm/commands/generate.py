@@ -8,14 +8,15 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
-from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.commands.chat import open_chat
 from hf_plm.commands.configs import GenerateConfig
 from hf_plm.commands.predict import predict
 from hf_plm.config.base import required
 from hf_plm.data.files import list_shards
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.parse import RecordParser
-from hf_plm.data.sources import DataSource, ReadOptions
+from hf_plm.data.sources import DataSource
 from hf_plm.decoding import masked_decode
 from hf_plm.errors import DataError, UsageError, escape, require_at_least
 from hf_plm.generation.answers import Answerer, inference

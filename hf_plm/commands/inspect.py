@@ -8,10 +8,11 @@ from hf_plm.commands.configs import InspectConfig
 from hf_plm.config.base import required
 from hf_plm.conversation import conversations_in
 from hf_plm.data.columns import column
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.prepare import encode_rows
 from hf_plm.data.read import read_rows, warn_of_unused_keys
 from hf_plm.data.rejects import nothing_usable
-from hf_plm.data.sources import ReadOptions, parse_sources
+from hf_plm.data.sources import parse_sources
 from hf_plm.errors import UsageError, escape
 from hf_plm.reports.check import histogram
 from hf_plm.reports.console import print_rows

@@ -11,14 +11,15 @@ import xxhash
 from accelerate.utils import gather_object
 from datasets import Dataset, concatenate_datasets
 
-from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.commands.configs import GenerateConfig
 from hf_plm.config.base import required
 from hf_plm.data.folders import bare_media
 from hf_plm.data.identities import identify
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.rejects import write_rejects
-from hf_plm.data.sources import DataSource, ReadOptions, parse_sources
+from hf_plm.data.sources import DataSource, parse_sources
 from hf_plm.errors import DataError, UsageError, escape, plural, short_origin
 from hf_plm.generation.answers import Answerer, inference
 from hf_plm.generation.decoding import Decoding
@@ -33,10 +34,10 @@ from hf_plm.tasks.loading import load_for_inference, load_processor
 from hf_plm.training.distributed import (
     compute_dtype,
     main_process_first,
+    on_first_rank,
     parallel_layout,
     require_same_on_all_ranks,
     start_accelerator,
-    sync_errors,
 )
 from hf_plm.training.failures import explain_lost_processes
 from hf_plm.training.launch import hand_to_launcher, launch, should_launch
@@ -60,20 +61,15 @@ def predict(config: GenerateConfig) -> int:
 
 def _predict(config: GenerateConfig, path: Path) -> None:
     accelerator = start_accelerator(config.precision)
-    dtype, is_main, rejects = (
-        compute_dtype(accelerator),
-        accelerator.is_main_process,
-        path.with_suffix(".rejects.jsonl"),
-    )
+    dtype, is_main = compute_dtype(accelerator), accelerator.is_main_process
+    rejects = path.with_suffix(".rejects.jsonl")
     with main_process_first(accelerator):
         processor = load_processor(config, for_weights=True)
         examples = _read(config, processor, rejects, quiet=not is_main)
         model = load_for_inference(config, processor, accelerator.device, dtype, config.load_in_4bit)
     keys = _keys(config, examples, weights_fingerprint(model))
     require_same_on_all_ranks({"the rows and the model": xxhash.xxh3_64_hexdigest("".join(keys).encode())})
-    with sync_errors():
-        done = _keep_earlier(path, keys, config.overwrite) if is_main else []
-    done_keys = set(gather_object(done))
+    done_keys = set(on_first_rank(accelerator, _keep_earlier, path, keys, config.overwrite))
     if done_keys and is_main:
         print(escape(f"{path} already has {plural(len(done_keys), 'answer')}, which are kept."), file=sys.stderr)
 

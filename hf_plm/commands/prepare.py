@@ -5,10 +5,11 @@ from pathlib import Path
 
 from hf_plm.commands.configs import PrepareConfig
 from hf_plm.config.base import required
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.pairs import count_pairs, pair_errors
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.prepared_folder import save_prepared
-from hf_plm.data.sources import ReadOptions, parse_sources
+from hf_plm.data.sources import parse_sources
 from hf_plm.errors import UsageError, escape, plural
 from hf_plm.processor.pairs import NO_PAIR
 from hf_plm.tasks.loading import load_processor

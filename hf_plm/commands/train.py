@@ -1,7 +1,7 @@
 """`train`: from a config to a finished run."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import import_module
@@ -10,12 +10,11 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import gather_object
 from transformers import PreTrainedModel
 
 from hf_plm.batching.batch import Batch
 from hf_plm.config import TrainConfig
-from hf_plm.config.base import T, required
+from hf_plm.config.base import required
 from hf_plm.config.shared import MASKED_LM
 from hf_plm.errors import DataError, UsageError, escape, plural
 from hf_plm.media.transforms import Transform
@@ -35,6 +34,7 @@ from hf_plm.training.distributed import (
     compute_dtype,
     launcher_asks_for_fsdp,
     main_process_first,
+    on_first_rank,
     parallel_layout,
     require_same_on_all_ranks,
     start_accelerator,
@@ -152,7 +152,7 @@ def _train(
     if config.fsdp and not layout.is_sharded:
         logger.warning("fsdp has nothing to shard among, with one rank. For several, set replication_factor.")
     settings = config.fixed_settings() | {StateKey.MICROBATCHES_PER_STEP: layout.num_slots}
-    checkpoint = _on_first_rank(accelerator, resume_point, output_dir) if output_dir and config.resume else None
+    checkpoint = on_first_rank(accelerator, resume_point, output_dir) if output_dir and config.resume else None
     state = TrainingState.read(checkpoint) if checkpoint else TrainingState(settings, {})
     is_extended = checkpoint is not None and checkpoint == output_dir and state.has_other_length(settings)
     if is_extended:
@@ -174,7 +174,7 @@ def _train(
         transform=transform,
     )
     if model is not None and context.returns_model:
-        stack.enter_context(_restoring(model, DTYPES[config.save_dtype]))
+        stack.enter_context(_restoring(model, None if config.is_dry_run else DTYPES[config.save_dtype]))
     torch.manual_seed(config.seed)
     build = import_module(config.task_module).build
     with main_process_first(accelerator), _explaining_release_1(state, checkpoint):
@@ -224,13 +224,6 @@ def _train(
     return Loop(accelerator, config, task, setup, layout, state, checkpoint, output_dir, callbacks).run()
 
 
-def _on_first_rank(accelerator: Accelerator, function: Callable[..., T], *arguments: object) -> T:
-    """All ranks get its result, or its error."""
-    with sync_errors():
-        results = [function(*arguments)] if accelerator.is_main_process else []
-    return gather_object(results)[0]
-
-
 def _reopen(accelerator: Accelerator, output_dir: Path, state: TrainingState, total_steps: int) -> Path:
     """The checkpoint from which a finished run goes on to its new length."""
     if total_steps <= state.step:
@@ -238,7 +231,7 @@ def _reopen(accelerator: Accelerator, output_dir: Path, state: TrainingState, to
             f"The run in {output_dir} has taken {plural(state.step, 'step')}, and these settings make {total_steps}. "
             "To extend it, raise training_steps or, if that is not set, epochs."
         )
-    return _on_first_rank(accelerator, lambda: reopen(last_step_of(output_dir, state), state.settings))
+    return on_first_rank(accelerator, lambda: reopen(last_step_of(output_dir, state), state.settings))
 
 
 @contextmanager
@@ -252,12 +245,18 @@ def _explaining_release_1(state: TrainingState, checkpoint: Path | None) -> Iter
 
 
 @contextmanager
-def _restoring(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Leave the caller's model in the saved dtype, and frozen as it came: a later run must not inherit `freeze`."""
+def _restoring(model: torch.nn.Module, save_dtype: torch.dtype | None) -> Iterator[None]:
+    """Leave the caller's model frozen as it came, so that a later run does not inherit `freeze`.
+
+    It ends in the saved dtype or, if nothing was saved, in its own.
+    """
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
     try:
         yield
+        if save_dtype:
+            dtypes = dict.fromkeys(dtypes, save_dtype)
     finally:
         for name, parameter in model.named_parameters():
-            parameter.data = parameter.data.to(dtype)
+            parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
             parameter.requires_grad_(name not in frozen)

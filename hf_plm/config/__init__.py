@@ -178,10 +178,15 @@ class TrainConfig(OtherTasksConfig, OutputConfig, HardwareConfig, AlignmentConfi
         if self.beta == 0 and self.objective in PREFERENCE_OBJECTIVES:
             raise UsageError(f"beta is 0, with which {self.objective} learns nothing. Raise it.")
 
-    def _check_combinations(self) -> None:
+    def require_no_evaluation(self) -> None:
+        """For a run that has no held-out data."""
         for name in ("metrics", "best_metric", "greater_is_better", "early_stopping", "deliver"):
-            if getattr(self, name) not in (None, "last") and not self.evaluates:
+            if getattr(self, name) not in (None, "last"):
                 raise UsageError(f"{name} needs held-out data. Set eval_share, eval_data or eval_split.")
+
+    def _check_combinations(self) -> None:
+        if not self.evaluates:
+            self.require_no_evaluation()
         frozen = set(self.freeze or ())
         if self.resume and self.overwrite:
             raise conflict("resume and overwrite")

@@ -1,14 +1,16 @@
-"""Rows from Parquet files and from `datasets`, with their media left undecoded."""
+"""Rows from Parquet files, pandas and `datasets`, with their media left undecoded."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, Features, IterableDataset
 
 from hf_plm.data.text import Record, format_origin
-from hf_plm.rows.arrow import arrow_rows, class_names, with_class_names
+from hf_plm.rows.arrow import arrow_rows, class_names, widen_float32, with_class_names
 from hf_plm.storage import JsonDict
 
 _ROWS_PER_READ = 64
@@ -31,14 +33,30 @@ def dataset_rows(dataset: Dataset, name: str) -> Iterator[Record]:
 
 def iterable_rows(dataset: IterableDataset, name: str) -> Iterator[Record]:
     undecoded = dataset.decode(False) if dataset.features else dataset
+    schema = dataset.features.arrow_schema if dataset.features else ()
+    narrow = pa.schema([field for field in schema if field.type in (pa.float32(), pa.list_(pa.float32()))])
 
     def rows() -> Iterator[JsonDict]:
         # Iterated directly in a loader worker, it would take that worker's share of what is already a share.
         for batch in undecoded.iter(_ROWS_PER_READ):
+            batch |= widen_float32(pa.table({name: batch[name] for name in narrow.names}, narrow)).to_pydict()
             for values in zip(*batch.values(), strict=True):
                 yield dict(zip(batch, values, strict=True))
 
     return numbered(rows(), name, dataset.features)
+
+
+def pandas_rows(table: Any) -> list[object]:
+    return [_plain(row) for row in table.to_dict("records")]
+
+
+def _plain(value: object) -> object:
+    """pandas holds Arrow's lists as NumPy arrays."""
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        return [_plain(item) for item in value.tolist()]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value
 
 
 def numbered(rows: Iterable[object], name: str, features: Features | None = None) -> Iterator[Record]:

@@ -13,16 +13,16 @@ from uuid import uuid4
 import fsspec
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, load_from_disk
 
-from hf_plm.data.arrow_rows import dataset_rows, iterable_rows, numbered, parquet_rows
+from hf_plm.data.arrow_rows import dataset_rows, iterable_rows, numbered, pandas_rows, parquet_rows
 from hf_plm.data.cache import cache_key, warn_about_source
 from hf_plm.data.columns import dataset_fingerprint
 from hf_plm.data.folders import folder_content
 from hf_plm.data.hub_datasets import HubDataset
 from hf_plm.data.json_documents import document_rows, find_outline
 from hf_plm.data.json_rows import json_rows
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.sources import (
     DataSource,
-    ReadOptions,
     choose_split,
     expand_listing,
     file_version,
@@ -89,7 +89,7 @@ def _shards_of(source: DataSource, options: ReadOptions, streaming: bool) -> lis
     if source.path is not None:
         return _named_shards(source.path, source.weight, options, streaming)
     if hasattr(data, "iterrows") and hasattr(data, "to_dict"):  # a pandas table
-        data = data.to_dict("records")
+        data = pandas_rows(data)
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise DataError(f"the data is a {type(data).__name__}", "Give a path, a Dataset or a list of rows.")
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):

@@ -8,8 +8,9 @@ from itertools import islice
 import numpy as np
 
 from hf_plm.data.files import Shard, list_shards
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.parse import RecordParser
-from hf_plm.data.sources import DataSource, ReadOptions, no_rows
+from hf_plm.data.sources import DataSource, no_rows
 from hf_plm.data.text import Record
 
 logger = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from typing import IO
 
 from hf_plm.data.cache import warn_about_source
 from hf_plm.data.json_rows import ValueReader
+from hf_plm.data.sources import require_no_split
 from hf_plm.data.text import KnownColumns, Record, format_origin
 from hf_plm.errors import DataError, plural, quoted
 from hf_plm.rows.media_values import kind_of
@@ -64,7 +65,9 @@ def document_rows(
 ) -> Iterator[Record]:
     """`split` chooses among several lists of rows."""
     by_media = all(map(kind_of, outline.row_lists))  # or there are no lists
-    if outline.num_row_members > 1 or by_media:
+    is_by_key = outline.num_row_members > 1 or by_media
+    if is_by_key:
+        require_no_split(split, name)
         # Among rows by id, another object is a row that lacks its text.
         broken = [value for value in outline.shared.values() if isinstance(value, dict)]
         shared = {key: value for key, value in outline.shared.items() if not isinstance(value, dict)}
@@ -76,9 +79,8 @@ def document_rows(
         yield from _records(name, outline.shared, items)
         unread = [one for one in outline.row_lists + outline.long_lists if one != key]
     if unread:
-        warn_about_source(
-            f"{name}: the lists under {quoted(unread)} are not read. To choose a list of rows, set split."
-        )
+        remedy = "Give them a file of their own." if is_by_key else "To choose a list of rows, set split."
+        warn_about_source(f"{name}: the lists under {quoted(unread)} are not read. {remedy}")
 
 
 def _rows_by_key(stream: IO[str], name: str, known: KnownColumns, outline: Outline) -> Iterator[object]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from hf_plm.conversation import Conversation, Media, Rejected
 from hf_plm.data.cache import downloads_folder
 from hf_plm.data.files import Shard
-from hf_plm.data.sources import ReadOptions
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.text import KnownColumns, Record
 from hf_plm.errors import DataError
 from hf_plm.media.remote import fetch, require_local

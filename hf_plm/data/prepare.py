@@ -1,6 +1,5 @@
 """`prepare_dataset`: conversations to examples, through a cached `Dataset.map`."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ from hf_plm.config.base import Data
 from hf_plm.conversation import Media, conversations_in
 from hf_plm.data.cache import cache_folder, cache_key
 from hf_plm.data.columns import column, dataset_fingerprint, without_empty_columns
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.pairs import usable_pairs
 from hf_plm.data.prepared_folder import load_prepared
 from hf_plm.data.read import Rows, read_rows, warn_of_unused_keys
@@ -29,15 +29,13 @@ from hf_plm.data.rejects import (
     should_skip,
 )
 from hf_plm.data.shared_media import examples_with_media
-from hf_plm.data.sources import DataSource, ReadOptions, is_prepared, require_no_split
+from hf_plm.data.sources import DataSource, is_prepared
 from hf_plm.errors import DataError
 from hf_plm.media.files import files_version
 from hf_plm.processes import usable_cores
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import EXAMPLE_SCHEMA, OPTIONAL_SCHEMA, leave_out_bytes
 from hf_plm.storage import PathLike
-
-logger = logging.getLogger(__name__)
 
 _SCHEMA = pa.schema([*EXAMPLE_SCHEMA, *OPTIONAL_SCHEMA, pa.field("error", pa.string())])
 _BYTES_PER_BATCH = 2**25
@@ -115,10 +113,10 @@ def load_examples(
     """Read and prepare the sources, with one summary and one list of rejects for both steps, unless `quiet`."""
     data, name = sources[0].data, sources[0].path
     if len(sources) == 1 and isinstance(data, Dataset) and set(EXAMPLE_SCHEMA.names) <= set(data.column_names):
-        _require_no_reading(options, "the dataset")
+        options.require_no_reading("the dataset")
         name, prepared = "the dataset", Prepared(data, Summary(len(data)), lambda: iter(()))
     elif len(sources) == 1 and name and is_prepared(Path(name).expanduser()):
-        _require_no_reading(options, name)
+        options.require_no_reading(name)
         prepared = load_prepared(Path(name).expanduser(), processor)
     else:
         rows = read_rows(sources, options)
@@ -132,13 +130,6 @@ def load_examples(
         path = rejects or cache_folder() / f"rejects-{dataset_fingerprint(prepared.examples)}.jsonl"
         log_summary(name, prepared, Path(path), is_held_out)
     return prepared
-
-
-def _require_no_reading(options: ReadOptions, name: str) -> None:
-    require_no_split(options.split, name)
-    for setting in ("media_root", "columns", "ignore_columns", "encoding"):
-        if getattr(options, setting) and getattr(options, setting) != options.used_columns:
-            logger.warning("%s is prepared already, so %s does nothing to it.", name, setting)
 
 
 def encode_rows(rows: Rows, processor: PLMProcessor, options: ReadOptions) -> Prepared:

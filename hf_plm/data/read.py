@@ -19,10 +19,11 @@ from hf_plm.conversation import OPTIONAL_COLUMNS
 from hf_plm.data.cache import INFO_FILE, cache_folder, cache_key, record_warnings, warn_about_source
 from hf_plm.data.columns import dataset_fingerprint, without_empty_columns
 from hf_plm.data.files import list_shards
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.parse import CONVERSATION_SCHEMA, RecordParser
 from hf_plm.data.rejects import Summary, nothing_usable, read_rejects, reject_line, should_skip, write_rejects
 from hf_plm.data.shared_media import conversations_with_media, share
-from hf_plm.data.sources import DataSource, ReadOptions, require_no_split
+from hf_plm.data.sources import DataSource
 from hf_plm.errors import DataError
 from hf_plm.rows.findings import Findings, describe_unused
 from hf_plm.rows.parse import ParsedRow
@@ -121,7 +122,7 @@ def read_rows(sources: Sequence[DataSource], options: ReadOptions) -> Rows:
     """The rows of all the sources, end to end."""
     data = sources[0].data
     if len(sources) == 1 and isinstance(data, Dataset) and (folder := _cache_of(data)):
-        require_no_split(options.split, "the dataset")
+        options.require_no_reading("the dataset")
         return Rows(data, "the dataset", Counter(), media_file=_media_file(_read_info(folder)))
     with record_warnings() as warnings:
         shards = list_shards(sources, options)

@@ -7,19 +7,14 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from hf_plm.config import EvaluateConfig
 from hf_plm.config.base import Data
-from hf_plm.config.shared import PREFERENCE_OBJECTIVES, DataConfig, OnErrorConfig, require_encoding
 from hf_plm.data.cache import warn_about_source
 from hf_plm.errors import DataError, UsageError, quoted
-from hf_plm.processes import is_main_process
-from hf_plm.rows.options import ParseOptions
-from hf_plm.storage import PathLike, parse_yaml
+from hf_plm.storage import parse_yaml
 
 T = TypeVar("T")
 
@@ -40,55 +35,6 @@ class DataSource(NamedTuple):
     def path(self) -> str | None:
         """The path, glob or Hub name; None for rows in memory."""
         return os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions(ParseOptions):
-    """How sources are read. The repr is part of the cache key, so it leaves out what cannot change the cache."""
-
-    media_root: PathLike | None = field(default=None, repr=False)  # The key has each shard's own.
-    encoding: str | None = None
-    split: str | None = None
-    allow_urls: bool = False
-    skip_broken_files: bool = False  # Count a file that cannot be read to its end as one more bad row, for a report.
-    skip_bad_rows: bool = field(default=False, repr=False)
-    for_pairs: bool = field(default=False, repr=False)  # A row that is no usable preference pair is a bad row.
-    retry_downloads: bool = field(default=True, repr=False)  # those that failed when the cache was made
-    num_proc: int | None = field(default=None, repr=False)
-    used_columns: Sequence[str] = field(default=(), repr=False)  # those of `ignore_columns` that the user did not list
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_encoding(self.encoding)
-
-    def using(self, columns: Iterable[str]) -> "ReadOptions":
-        """These columns are read by something else, such as a reward, and so are not reported as unused."""
-        from hf_plm.rows.column_mapping import COLUMNS
-
-        others = [name for name in columns if name.lower() not in COLUMNS and name not in (self.columns or {}).values()]
-        return replace(self, ignore_columns=[*self.ignore_columns, *others], used_columns=others) if others else self
-
-    @staticmethod
-    def from_config(config: DataConfig) -> "ReadOptions":
-        """A command with no `on_error` is a report, and reads all that it can."""
-        return ReadOptions(
-            media_root=config.media_root,
-            columns=config.columns,
-            ignore_columns=config.ignore_columns or (),
-            encoding=config.encoding,
-            split=config.split,
-            allow_urls=config.allow_urls,
-            refuse_blind_rows=isinstance(config, EvaluateConfig),
-            for_prompts=config.objective == "grpo",
-            for_pairs=config.objective in PREFERENCE_OBJECTIVES and not isinstance(config, EvaluateConfig),
-            keep_columns=config.objective == "grpo"
-            or isinstance(config, EvaluateConfig)
-            or bool(getattr(config, "metrics", None)),
-            skip_broken_files=not isinstance(config, OnErrorConfig),
-            skip_bad_rows=not isinstance(config, OnErrorConfig) or config.on_error == "skip",
-            retry_downloads=is_main_process(),  # If another rank's try worked, the two would read different rows.
-            num_proc=config.num_proc,
-        )
 
 
 def parse_sources(data: Data, datasets_yaml: str | None = None) -> list[DataSource]:
@@ -161,7 +107,7 @@ def _listed_sources(entries: Mapping[str, object], path: Path) -> dict[str, Data
     for name, entry in entries.items():
         values = entry if isinstance(entry, dict) else {}
         annotation, root = values.get("annotation"), values.get("root_dir") or values.get("root") or ""
-        repeat = str(values.get("repeat_time") or 1)
+        repeat = "1" if values.get("repeat_time") in (None, "") else str(values["repeat_time"])
         if not (isinstance(annotation, str) and isinstance(root, str) and re.fullmatch(r"\d{0,4}\.?\d+", repeat)):
             raise UsageError(
                 f"In {path}, {name} is {quoted(entry)}. Give it an annotation and, optionally, a root_dir and a "

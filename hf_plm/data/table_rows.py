@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.cache import warn_about_source
@@ -92,7 +92,16 @@ def _uses_quoting(stream: IO[str], name: str, first_line: int) -> bool:
     return True
 
 
-def _find_header(records: Iterable[Cells], known: KnownColumns) -> tuple[tuple[bool, bool, int, int], Cells] | None:
+class _HeaderRank(NamedTuple):
+    """The lowest is the likeliest header."""
+
+    has_one_known_column: bool
+    is_title: bool
+    line: int
+    negative_width: int
+
+
+def _find_header(records: Iterable[Cells], known: KnownColumns) -> tuple[_HeaderRank, Cells] | None:
     """The first plausible record, after a key by which it compares with those that other separators give."""
     filled = [record for record in islice(records, _HEADER_WITHIN_RECORDS) if any(map(str.strip, record[1]))]
     counts = [known.number_among(cells) for _, cells in filled]
@@ -103,7 +112,7 @@ def _find_header(records: Iterable[Cells], known: KnownColumns) -> tuple[tuple[b
         if index + 1 < len(filled) and counts[index + 1] > 1:
             is_title = is_title or len(filled[index + 1][1]) != len(cells)
         if counts[index]:
-            candidates.append(((counts[index] < 2, is_title, line, -len(cells)), (line, cells)))
+            candidates.append((_HeaderRank(counts[index] < 2, is_title, line, -len(cells)), (line, cells)))
     return min(candidates, default=None)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
 from hf_plm.data.text import Record, format_origin
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, quoted
 from hf_plm.media.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 from hf_plm.rows.text_values import check_decoded, parse_json
 from hf_plm.storage import JsonDict
@@ -87,7 +87,8 @@ def _row(files: Mapping[str, tuple[str, bytes | Path | None]], encoding: str) ->
             parsed = parse_json(_text(content, encoding))
             row |= parsed if isinstance(parsed, dict) else {"conversations": parsed}
         elif suffix in _TEXT_SUFFIXES:
-            row[ending[: -4 if suffix == ".txt" else None].strip(".") or "text"] = _text(content, encoding)
+            key = ending.rpartition(".")[0] if suffix == ".txt" else ending
+            row[key.strip(".") or "text"] = _text(content, encoding)
         else:
             row["audio" if suffix in _AUDIO_SUFFIXES else ending.strip(".")] = content
     for plural, members in media.items():
@@ -95,6 +96,12 @@ def _row(files: Mapping[str, tuple[str, bytes | Path | None]], encoding: str) ->
             # Where the JSON names members, its order holds.
             named = row.pop(plural.removesuffix("s"), None) or row.pop(plural, None)
             names = [PurePosixPath(str(one)).name for one in (named if isinstance(named, list) else [named])]
+            if len(set(names)) > len(members):
+                raise DataError(
+                    f"the JSON names the {plural} {quoted(named)}, but the row's files are only {list(members)}",
+                    "Add the others under the same name, or write the rows as JSON Lines.",
+                    cause=f"missing {plural.removesuffix('s')}",
+                )
             if not set(names) <= set(members):
                 names = list(members)
             row[plural] = [members[one] for one in names]

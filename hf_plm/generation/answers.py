@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.batching.collate import PLMCollator
 from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
-from hf_plm.batching.samplers import ExampleSizes
 from hf_plm.errors import DataError
 from hf_plm.generation.decoder import Decoder, Request
 from hf_plm.generation.decoding import Completion, Decoding, Ending
@@ -37,26 +37,31 @@ class AnsweredBatch(NamedTuple):
     states: torch.Tensor | None  # of `packed`, unless `model.generate` answered
 
 
-def plan_batches(sizes: ExampleSizes, rows: Iterable[int], max_tokens: int, max_rows: int) -> list[list[int]]:
+def plan_batches(
+    sizes: ExampleSizes, rows: Iterable[int], max_tokens: int, max_rows: int, max_tiles: int | None = None
+) -> list[list[int]]:
     """The rows in their order, but with those of one prefix together.
 
     A prefix's rows are parted only by `max_tokens`. If they are more than `max_rows`, they take turns in the decoder.
     """
-    groups: dict[int, list[int]] = {}
+    groups: dict[tuple[str, int], list[int]] = {}
     for row in rows:
-        groups.setdefault(int(sizes.prefix_keys[row]) or -1 - row, []).append(row)
+        key = int(sizes.prefix_keys[row])
+        groups.setdefault(("prefix", key) if key else ("row", row), []).append(row)
     batches: list[list[int]] = []
-    room = 0
+    room = num_tiles = 0  # of the last batch
     for group in groups.values():
-        prefix_length = int(sizes.prefix_lengths[group[0]])
+        prefix_length, own_tiles = int(sizes.prefix_lengths[group[0]]), int(sizes.tiles[group[0]])
         lengths = (sizes.lengths[group] - prefix_length).tolist()
         room -= prefix_length
-        if not batches or sum(lengths) > room or len(batches[-1]) + len(group) > max_rows:
+        num_tiles += own_tiles
+        has_too_many_tiles = max_tiles is not None and num_tiles > max_tiles
+        if not batches or sum(lengths) > room or len(batches[-1]) + len(group) > max_rows or has_too_many_tiles:
             room = -1
         for row, length in zip(group, lengths, strict=True):
             if length > room:
                 batches.append([])
-                room = max_tokens - prefix_length
+                room, num_tiles = max_tokens - prefix_length, own_tiles
             batches[-1].append(row)
             room -= length
     return batches
@@ -104,6 +109,7 @@ class Answerer:
     max_tokens: int | None = None
     layout: ParallelLayout = field(default_factory=ParallelLayout)
     feature_cache: FeatureCache | None = None
+    max_tiles: int | None = None
 
     @property
     def uses_stock_generate(self) -> bool:
@@ -114,7 +120,8 @@ class Answerer:
         if not self.share_prefix:
             sizes = sizes._replace(prefix_keys=0 * sizes.prefix_keys)
         rows = range(len(sizes.lengths)) if rows is None else rows
-        return plan_batches(sizes, rows, self.max_tokens or self.processor.max_length, self.decoding.max_rows)
+        max_tokens = self.max_tokens or self.processor.max_length
+        return plan_batches(sizes, rows, max_tokens, self.decoding.max_rows, self.max_tiles)
 
     def own(self, plan: list[list[int]]) -> list[list[int]]:
         return plan[self.layout.rank :: self.layout.world_size]

@@ -46,15 +46,12 @@ class Chat:
         plm = unwrap_plm(self._model)
         if needs_stock_generate(self._model, self._decoding):
             batch = self._pack(prompt)
-            return stock_generate(self._model, self._processor, batch, batch.samples[0], self._decoding, self._ending)[
-                0
-            ]
+            sample = batch.samples[0]
+            return stock_generate(self._model, self._processor, batch, sample, self._decoding, self._ending)[0]
         with use_packed_attention(plm):
             if self._prefilled is None or not _continues(prompt, self._prefilled[0]):
-                self._prefilled = (
-                    prompt,
-                    Decoder(self._model, self._pack(prompt).to(plm.device), self._decoding, self._ending),
-                )
+                batch = self._pack(prompt).to(plm.device)
+                self._prefilled = prompt, Decoder(self._model, batch, self._decoding, self._ending)
             first, decoder = self._prefilled
             request = Request(0, seed, prompt.input_ids[len(first.input_ids) :])
             # Half a character decodes as U+FFFD until its other half comes.

@@ -13,7 +13,10 @@ from hf_plm.processor import PLMProcessor
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # with transformers' defaults
 _NO_LIMIT: dict[str, Any] = _SAMPLING | {"top_k": 0}
 # Settings in a model's generation config that decide nothing about a greedy or sampled answer here.
-_NEUTRAL = ("token_id", "_version", "_from_model_config", "use_cache", "do_sample", "max_length", "max_new_tokens")
+_NEUTRAL = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
+    *("transformers_version", "_from_model_config", "use_cache", "do_sample", "max_length", "max_new_tokens"),
+}
 _KNOWN = frozenset(vars(GenerationConfig()))  # `from_pretrained` leaves any other argument in the config too.
 _OFF = dict.fromkeys(("num_beams", "num_return_sequences", "repetition_penalty", "length_penalty", "typical_p"), 1)
 
@@ -53,7 +56,7 @@ class Decoding:
         stored = {
             name: value
             for name, value in defaults.to_diff_dict().items()
-            if name in _KNOWN and not name.endswith(_NEUTRAL) and value not in (None, False, _OFF.get(name))
+            if name in _SAMPLING or (name in _KNOWN - _NEUTRAL and value not in (None, False, _OFF.get(name)))
         }
         is_sampled = bool(options.get("do_sample"))
         # Without do_sample, `model.generate` is left to say that the sampling options do nothing.

@@ -108,7 +108,7 @@ class Scorer:
             else:
                 values = [self._function(*self._texts(answer)) for answer in answers]
         except Exception as error:
-            hint = f" The row has no column {absent[0]}." if absent else " Mend it."
+            hint = f" The row has no column {absent[0]}." if absent else ""
             raise _Failed(f"raised {type(error).__name__}: {error}.{hint}") from error
         return _checked(values, len(answers))
 
@@ -164,7 +164,7 @@ def _load(name: str) -> Callable[..., Any]:
         else:
             names = vars(importlib.import_module(source))
     except Exception as error:
-        raise UsageError(f"{source} could not be imported: {type(error).__name__}: {error}. Mend it.") from error
+        raise UsageError(f"{source} could not be imported: {type(error).__name__}: {error}.") from error
     if not callable(names.get(attribute)):
         raise UsageError(f"{source} has no function {attribute}.{suggestion(attribute, names)} Check the name.")
     return names[attribute]

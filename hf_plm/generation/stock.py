@@ -14,7 +14,9 @@ from hf_plm.storage import JsonDict
 
 def needs_stock_generate(model: nn.Module, decoding: Decoding) -> bool:
     adds_tokens = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    return decoding.stock_options is not None or adds_tokens or not supports_packed_attention(unwrap_plm(model))
+    plm = unwrap_plm(model)
+    is_spread = len(set(getattr(plm, "hf_device_map", {}).values())) > 1  # Our key-value cache is on one device.
+    return decoding.stock_options is not None or adds_tokens or is_spread or not supports_packed_attention(plm)
 
 
 def stock_generate(

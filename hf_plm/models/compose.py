@@ -1,5 +1,6 @@
 """A new PLM from a pretrained language model and vision tower, as in Meta's first training stage."""
 
+import logging
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from hf_plm.models.weights import load_strictly
 from hf_plm.processor import PLMProcessor
 from hf_plm.storage import PathLike, expand_user
 from hf_plm.tokenizer import PLMTokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def compose_model(
@@ -59,7 +62,7 @@ def join_models(
 ) -> PerceptionLMForConditionalGeneration:
     """The model for a processor from `compose_processor`. `dtype` is the language model's; the rest is float32."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         # A classifier's checkpoint has no pooler, and PLM reads the tower below it.
         tower = load_strictly(
             AutoModel, vision_model, optional=("pooler",), config=_tower_config(vision_model), dtype=torch.float32
@@ -148,6 +151,14 @@ def _require_joinable(text: PreTrainedConfig, name: str) -> None:
         )
     if not any(isinstance(module, torch.nn.Linear) for module in skeleton.modules()):
         raise UsageError(f"{name} is a {text.model_type} model, which has no linear layers of torch's. {remedy}")
+    for setting in ("logits_scaling", "logit_scale", "final_logit_softcapping"):
+        if getattr(text, setting, None) not in (None, 1):
+            logger.warning(
+                "%s sets %s, which transformers' PLM class does not apply, so its logits will differ. %s",
+                name,
+                setting,
+                remedy,
+            )
 
 
 def _fit_tower(tower: PreTrainedModel, name: str, processor: PLMProcessor) -> bool:

@@ -43,7 +43,7 @@ class Encoder:
             return self.encode_prompt(conversation)
         example = self._encode(conversation, as_prompt=False)
         if example.shortened != TOO_LONG:  # The accepted answers are those of the last question, which a cut removes.
-            example.answers = conversation.answers
+            example.answers = self._answers_with_boxes(conversation, conversation.answers)
         if conversation.rejected:
             try:
                 rejected = self._encode_rejected(conversation)
@@ -58,17 +58,15 @@ class Encoder:
         while messages and messages[-1].role == "assistant":
             answers.insert(0, messages.pop())
         example = self._encode(conversation._replace(messages=tuple(messages)), as_prompt=True)
-        try:
-            if not 0 < example.length < self.max_length:
-                raise DataError(
-                    f"the prompt has {example.length} tokens, and must have from 1 to {self.max_length - 1}",
-                    "Raise max_length, or lower max_tiles or max_frames.",
-                    cause=TOO_LONG,
-                )
-            answer = "\n".join(one.content for one in self._with_boxes(conversation._replace(messages=tuple(answers))))
-        except DataError as error:
-            raise error.at(conversation.origin) from None
-        example.answers = conversation.answers or ((answer,) if answer else ())
+        if not 0 < example.length < self.max_length:
+            raise DataError(
+                f"the prompt has {example.length} tokens, and must have from 1 to {self.max_length - 1}",
+                "Raise max_length, or lower max_tiles or max_frames.",
+                cause=TOO_LONG,
+                origin=conversation.origin,
+            )
+        answer = "\n".join(message.content for message in answers)
+        example.answers = self._answers_with_boxes(conversation, conversation.answers or ((answer,) if answer else ()))
         return example
 
     def as_prompt(self, example: Example) -> Example:
@@ -155,11 +153,20 @@ class Encoder:
     def shrink(self, visuals: list[Visual], excess: int) -> list[Visual]:
         """The media at the highest limit that saves `excess` tokens, or at the lowest there is."""
         room = sum(self.image_tokens(visuals)) - excess
-        for limit in reversed(range(max(self.max_tiles, self.max_frames))):
+        for limit in reversed(range(max(self.max_tiles, *(visual.tiles for visual in visuals)))):
             visuals = [self.plan_cut(visual.media, len(visuals) == 1, limit) for visual in visuals]
             if sum(self.image_tokens(visuals)) <= room:
                 break
         return visuals
+
+    def _answers_with_boxes(self, conversation: Conversation, answers: tuple[str, ...]) -> tuple[str, ...]:
+        if not answers:
+            return ()
+        messages = tuple(Message("assistant", answer) for answer in answers)
+        try:
+            return tuple(message.content for message in self._with_boxes(conversation._replace(messages=messages)))
+        except DataError as error:
+            raise error.at(conversation.origin) from None
 
     def _with_boxes(self, conversation: Conversation) -> Sequence[Message]:
         """The messages, with coordinates in place of each box tag."""

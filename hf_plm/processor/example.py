@@ -1,7 +1,7 @@
 """`Example`: one tokenized row with references to its media, and the form in which a dataset stores it.
 
 A stock `Trainer` drops every column that is not named after an argument of the model. So whatever the collator needs
-beside ids and labels is stored in a column named `pixel_values`, although it holds no pixels. Only this module knows.
+beside ids and labels is stored in a column named `pixel_values`, although it holds no pixels.
 Prepared datasets hold this layout, so it may not change.
 """
 
@@ -55,6 +55,7 @@ OPTIONAL_SCHEMA = pa.schema(  # A dataset has each of these only if a row does.
                 "pair_length": pa.int64(),
                 "pair_tiles": pa.int64(),
                 "error": pa.string(),
+                "serves_both": pa.bool_(),
             }
         ),
         ROW_COLUMNS: pa.string(),
@@ -78,6 +79,7 @@ class RejectedExample(NamedTuple):
     pair_length: int = 0  # of both sides unfolded, with the tokens that they share counted once
     pair_tiles: int = 0
     error: str | None = None  # `DataError.to_json`, if the two are no usable pair
+    serves_both: bool = False  # `visuals` are the chosen side's media, cut into fewer tiles
 
     def to_row(self) -> Row:
         row = self._asdict()
@@ -88,7 +90,9 @@ class RejectedExample(NamedTuple):
     def from_row(stored: Row) -> "RejectedExample":
         visuals = None if stored["media"] is None else visuals_in(stored)
         sizes = int(stored["pair_length"]), int(stored["pair_tiles"])
-        return RejectedExample(stored["input_ids"], stored["labels"], visuals, *sizes, stored["error"])
+        return RejectedExample(
+            stored["input_ids"], stored["labels"], visuals, *sizes, stored["error"], bool(stored["serves_both"])
+        )
 
 
 @dataclass(slots=True)

@@ -31,10 +31,8 @@ def pair_sides(example: Example, layout: Layout, tokens_per_tile: int) -> tuple[
     """The chosen side and the rejected one. Answers that both have in the same place are part of the prompt."""
     other = example.rejected
     assert other is not None
-    visuals = [example.visuals, example.visuals if other.visuals is None else other.visuals]
-    if [one.media for one in visuals[0]] == [one.media for one in visuals[1]]:
-        # `overflow="shrink"` may have cut them differently, and both answers must be judged on the same tiles.
-        visuals = [min(visuals, key=lambda side: sum(one.tiles for one in side))] * 2
+    rejected_visuals = example.visuals if other.visuals is None else other.visuals
+    visuals = [rejected_visuals if other.serves_both else example.visuals, rejected_visuals]
     shared = common_length(np.asarray(example.input_ids), np.asarray(other.input_ids))
     sides = []
     tokens = [(example.input_ids, example.labels), (other.input_ids, other.labels)]
@@ -66,9 +64,11 @@ def as_rejected(chosen: Example, rejected: Example, layout: Layout, tokens_per_t
         raise DataError(
             "max_length cuts off the answer that is compared", "Raise max_length, or shorten the row.", cause=BAD_PAIR
         )
-    stored = RejectedExample(
-        rejected.input_ids, rejected.labels, None if rejected.visuals == chosen.visuals else rejected.visuals
-    )
+    stored = RejectedExample(rejected.input_ids, rejected.labels)
+    if [one.media for one in rejected.visuals] != [one.media for one in chosen.visuals]:
+        stored = stored._replace(visuals=rejected.visuals)
+    elif rejected.num_tiles < chosen.num_tiles:  # `overflow="shrink"`; both answers must be judged on the same tiles.
+        stored = stored._replace(visuals=rejected.visuals, serves_both=True)
     first, second = pair_sides(replace(chosen, rejected=stored), layout, tokens_per_tile)
     if first.visuals != second.visuals:
         return stored._replace(pair_length=first.length + second.length, pair_tiles=first.num_tiles + second.num_tiles)

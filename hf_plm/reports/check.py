@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 
 from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.conversation import IGNORE_INDEX, conversations_in
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.prepare import map_rows
 from hf_plm.data.read import Rows
 from hf_plm.data.rejects import Summary, nothing_usable, parse_reject, reject_line
-from hf_plm.data.sources import ReadOptions
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.encoder import SHRUNK
@@ -123,7 +123,7 @@ def _examine(table: pa.Table, processor: PLMProcessor, options: ReadOptions) -> 
     for conversation in conversations_in(table.to_pydict()):
         record: dict[str, object] = {}
         try:
-            warnings = row_warnings(conversation, encoder.read_header)
+            warnings = row_warnings(conversation, encoder.read_header, needs_answers=not options.for_prompts)
             record["warnings"] = [reject_line(warning.at(conversation.origin)) for warning in warnings]
             example = unlimited.encode(conversation, options.for_prompts)
             record["whole_length"] = example.length
@@ -136,8 +136,9 @@ def _examine(table: pa.Table, processor: PLMProcessor, options: ReadOptions) -> 
                 example = encoder.encode(conversation, options.for_prompts)
             if (example.rejected or options.for_pairs) and (fault := pair_error(example)):
                 raise fault
-            for visual in example.rejected.visuals or () if example.rejected else ():
-                decode(visual)
+            if example.rejected:
+                for visual in example.rejected.visuals or ():
+                    decode(visual)
             record |= {
                 "length": example.length,
                 "is_pair": int(example.rejected is not None),

@@ -1,5 +1,6 @@
 """`evaluate` as one page: the scores, and the worst answers with their pictures."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import islice
 
@@ -73,7 +74,7 @@ def _card(record: JsonDict, example: Example, names: Sequence[str]) -> JsonDict:
 
 def _figure(visual: Visual) -> JsonDict:
     """A video's frames are numbered as the model's intervals number them."""
-    numbers = range(0, len(visual.frames), -(-len(visual.frames) // _FRAMES_SHOWN) or 1)
+    numbers = range(0, len(visual.frames), max(math.ceil(len(visual.frames) / _FRAMES_SHOWN), 1))
     shown, pictures = visual._replace(frames=tuple(visual.frames[number] for number in numbers)), []
     try:
         for picture in shown.pictures():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from hf_plm.conversation import IGNORE_INDEX, Conversation
-from hf_plm.data.sources import ReadOptions
+from hf_plm.data.options import ReadOptions
 from hf_plm.errors import DataError
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example

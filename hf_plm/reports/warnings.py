@@ -11,7 +11,9 @@ from hf_plm.storage import JsonDict
 _SLACK = 0.005  # of a picture's side, by which a box that was drawn by hand may reach over its edge
 
 
-def row_warnings(conversation: Conversation, read_header: Callable[[Media], Header]) -> Iterator[DataError]:
+def row_warnings(
+    conversation: Conversation, read_header: Callable[[Media], Header], needs_answers: bool
+) -> Iterator[DataError]:
     """Raises if a header that it needs cannot be read."""
     questions = "\n".join(text for role, text, _ in conversation.messages if role == "user")
     tags = questions.count("<image>") + questions.count("<video>")
@@ -23,7 +25,7 @@ def row_warnings(conversation: Conversation, read_header: Callable[[Media], Head
     elif tags > 1 and len(conversation.media) == 1:
         remedy = "It appears once, at the start of the first tagged turn. Add the others, or remove their tags."
         yield DataError(f"{quoted(questions)} has {tags} tags for one picture or video", remedy, cause="repeated tag")
-    if any(role == "assistant" and not text.strip() for role, text, _ in conversation.messages):
+    if needs_answers and any(role == "assistant" and not text.strip() for role, text, _ in conversation.messages):
         yield DataError("an answer is empty", "The model would learn to say nothing.", cause="empty answer")
     if conversation.regions and conversation.media:
         yield from _stray_boxes(json.loads(conversation.regions), read_header(conversation.media[0]).size)
@@ -39,14 +41,14 @@ def _stray_boxes(regions: JsonDict, size: tuple[int, int]) -> Iterator[DataError
         problem = f"is not inside the {width:g}×{height:g} picture"
         if max(x, y, w, h) <= 1 < min(width, height) and min(w, h) < 1:
             problem = "is less than a pixel across"
-            cause = "Its numbers look like shares of the picture; if so, add width 1 and height 1."
+            hint = "Its numbers look like shares of the picture; if so, add width 1 and height 1."
         elif min(w, h) >= 0 and min(x, y) >= -slack and x + w <= width + slack and y + h <= height + slack:
             continue
         elif 0 <= x < w <= width + slack and 0 <= y < h <= height + slack:
-            cause = "Its numbers look like two corners; if so, write the width and height in place of the second."
+            hint = "Its numbers look like two corners; if so, write the width and height in place of the second."
         else:
-            cause = "If it was measured at another size, or in thousandths, give that as width and height."
-        remedy = f"Boxes are [x, y, w, h] in pixels. {cause}"
+            hint = "If it was measured at another size, or in thousandths, give that as width and height."
+        remedy = f"Boxes are [x, y, w, h] in pixels. {hint}"
         yield DataError(f"the box {[x, y, w, h]} {problem}", remedy, cause="stray box")
 
 

@@ -13,15 +13,18 @@ def arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch], features: Features 
     _turn_off_media_decoding(features)
     classes = class_names(features)
     for batch in batches:
-        for row in _widen_float32(batch).to_pylist():
+        for row in widen_float32(batch).to_pylist():
             yield with_class_names(features.decode_example(row) if features else row, classes)
 
 
-def _widen_float32(batch: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
+def widen_float32(batch: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
     """Go through text: cast directly, a float32 answer of 1.1 would read 1.100000023841858."""
     for index, field in enumerate(batch.schema):
         if pa.types.is_float32(field.type):
             batch = batch.set_column(index, field.name, batch[index].cast(pa.string()).cast(pa.float64()))
+        elif field.type == pa.list_(pa.float32()):
+            as_text = batch[index].cast(pa.list_(pa.string()))
+            batch = batch.set_column(index, field.name, as_text.cast(pa.list_(pa.float64())))
     return batch
 
 

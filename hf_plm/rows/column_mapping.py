@@ -26,8 +26,11 @@ _RIVALS = (*MEDIA_COLUMNS.values(), OPTION_LISTS, ANSWERS, TEXT_COLUMNS - {"inpu
 class ColumnMapping:
     """The user's name may be `a.b`, for a key inside an object, or `a+b`, for a list of several columns."""
 
-    def __init__(self, columns: Mapping[str, str] | None, ignore_columns: Iterable[str]) -> None:
-        self._ignored = set(map(normalize_key, ignore_columns))
+    def __init__(
+        self, columns: Mapping[str, str] | None, ignore_columns: Iterable[str], used_columns: Iterable[str]
+    ) -> None:
+        self._hidden = set(map(normalize_key, ignore_columns))  # from readers
+        self._ignored = self._hidden.union(map(normalize_key, used_columns))  # if no reader takes them
         self._has_read = False
         names = {normalize_key(ours): normalize_key(theirs) for ours, theirs in (columns or {}).items()}
         self._may_be_reversed = bool(names) and set(names.values()) <= COLUMNS
@@ -43,6 +46,8 @@ class ColumnMapping:
         self._paths = {path for theirs in names.values() for path in (theirs, *theirs.split("+"))}
         # A mapped column wins over other spellings of the same thing, and over other shapes.
         self._replaced = set(names).union(*(rivals for rivals in _RIVALS if not names.keys().isdisjoint(rivals)))
+        if not names.keys().isdisjoint(("prefix", "suffix")):  # These two make one shape.
+            self._replaced -= {"prefix", "suffix"} - names.keys()
 
     @property
     def mapped_columns(self) -> set[str]:
@@ -85,7 +90,7 @@ class ColumnMapping:
         row = Fields(given)
         if self._names:
             self._rename(row)
-        for name in self._ignored - self._names.keys():
+        for name in self._hidden - self._names.keys():
             row.remove(name)
         self._has_read = True
         return row

@@ -59,7 +59,7 @@ def match_media(
             media.append(item)
     messages = [_with_media_tags(message, single_media=len(media) == 1) for message in parsed]
     if any(role == "user" and "<image" in text and _NUMBERED_TAG.search(text) for role, text, _ in messages):
-        messages, media = _follow_numbered_tags(messages, media)
+        messages, media = _follow_numbered_tags(row, messages, media)
     return tuple(messages), tuple(media)
 
 
@@ -112,7 +112,7 @@ def _split_at_sources(message: ParsedMessage) -> ParsedMessage:
             continue
         start = 0
         for tag in _TAG_WITH_SOURCE.finditer(part):
-            if kind_of(tag[2]) or tag[2].startswith(("http://", "https://")):
+            if kind_of(tag[2]) or is_url(tag[2]):
                 parts += [part[start : tag.start()], MediaPart("image" if tag[1] == "img" else "video", tag[2])]
                 start = tag.end()
         parts.append(part[start:])
@@ -163,21 +163,28 @@ def _with_media_tags(message: ParsedMessage, single_media: bool) -> Message:
     return Message(message.role, text, message.loss or message.role != "assistant")
 
 
-def _follow_numbered_tags(messages: list[Message], media: list[Media]) -> tuple[list[Message], list[Media]]:
+def _follow_numbered_tags(
+    row: Fields, messages: list[Message], media: list[Media]
+) -> tuple[list[Message], list[Media]]:
     """Put picture N wherever `<image N>` stands. Pictures that no tag names come first."""
     questions = "\n".join(text for role, text, _ in messages if role == "user")
     if "<image>" in questions:  # The places are marked already, and the numbers only refer to them.
         return messages, media
     pictures = [item for item in media if item.kind == "image"]
     numbers = [int(number) for number in _NUMBERED_TAG.findall(questions)]
-    first = 0 if 0 in numbers else 1
-    if max(numbers) - first >= len(pictures):
+    by_number = dict(enumerate(pictures, 0 if 0 in numbers else 1))
+    columns = sorted({number for name in row if row.is_taken(name) and (number := _column_number(name)) is not None})
+    if columns and len(columns) == len(pictures):
+        has_gaps = columns[-1] - columns[0] >= len(columns)
+        if has_gaps or set(numbers) <= set(columns):  # Otherwise, one counts from 0 and the other from 1.
+            by_number = dict(zip(columns, pictures, strict=True))
+    if missing := set(numbers) - by_number.keys():
         raise DataError(
-            f"the text names <image {max(numbers)}>, but the row has {len(pictures)} image(s)",
+            f"the text names <image {max(missing)}>, but the row has {len(pictures)} image(s), none of that number",
             "Add the picture, or correct the tag. If it is under another key, map that with --columns.",
             cause="tags do not match media",
         )
-    unnamed = [picture for number, picture in enumerate(pictures, first) if number not in numbers]
+    unnamed = [picture for number, picture in by_number.items() if number not in numbers]
     lead, tagged = "<image>" * len(unnamed), []
     for message in messages:
         if message.role == "user":
@@ -185,4 +192,4 @@ def _follow_numbered_tags(messages: list[Message], media: list[Media]) -> tuple[
         tagged.append(message)
     if len(media) == 1:  # A lone picture is shown once, in all its tiles.
         return tagged, media
-    return tagged, [*unnamed, *(pictures[number - first] for number in numbers), *media[len(pictures) :]]
+    return tagged, [*unnamed, *(by_number[number] for number in numbers), *media[len(pictures) :]]

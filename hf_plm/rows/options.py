@@ -1,4 +1,4 @@
-"""How a row is parsed. This module imports nothing slow, as the command line's first checks need it."""
+"""How a row is parsed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 class ParseOptions:
     columns: Mapping[str, str] | None = None
     ignore_columns: Sequence[str] = ()
+    used_columns: Sequence[str] = ()  # by a score or a reward; unlike ignored ones, readers still see them
     refuse_blind_rows: bool = False  # Even an id that seems to name a row's missing media is an error.
     for_prompts: bool = False  # Rows need no answer.
     default_question: str | None = None  # for rows that have none

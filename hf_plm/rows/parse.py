@@ -13,14 +13,12 @@ from hf_plm.rows.media import match_media
 from hf_plm.rows.media_values import media_list
 from hf_plm.rows.options import ParseOptions
 from hf_plm.rows.pairs import read_rejected
+from hf_plm.rows.prompts import add_blank_answer, add_question, with_answers_beside_chat
 from hf_plm.rows.row_columns import RowColumns
 from hf_plm.rows.saved import saved_conversation
 from hf_plm.rows.shapes import (
     CAPTION,
     QUESTION_ANSWER,
-    add_blank_answer,
-    add_question,
-    answers_beside_chat,
     is_chat,
     refuse_if_marked_bad,
     refuse_tools,
@@ -42,7 +40,7 @@ class ParsedRow(NamedTuple):
 class RowParser:
     def __init__(self, options: ParseOptions) -> None:
         self._options = options
-        self.mapping = ColumnMapping(options.columns, options.ignore_columns)
+        self.mapping = ColumnMapping(options.columns, options.ignore_columns, options.used_columns)
 
     def parse(self, given: object, origin: str, media_root: str, number: int = 0) -> ParsedRow:
         """Raises `DataError` for a row that cannot be used."""
@@ -60,7 +58,7 @@ class RowParser:
             if not options.for_prompts:
                 refuse_if_marked_bad(row, shape, conversation.messages)
             elif conversation.messages and conversation.messages[-1].role == "user":
-                conversation = conversation._replace(answers=answers_beside_chat(row))
+                conversation = with_answers_beside_chat(conversation, row)
         unused, warnings = self.mapping.unused_in(row), row.warnings
         if unused and shape == CAPTION:
             caption_key = row.spelling(row.find("text", "caption", "captions") or "cls")

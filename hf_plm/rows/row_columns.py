@@ -28,9 +28,8 @@ class RowColumns(NamedTuple):
             prompt = values["prompt"]
         else:
             prompt = [{"role": role, "content": content} for role, content, _ in asked]
-        return RowColumns(
-            values, [name for key in others if (name := str(key).strip()) or values[name] is not None], prompt
-        )
+        names = [str(key).strip() for key in others]
+        return RowColumns(values, [name for name in names if name or values[name] is not None], prompt)
 
     def to_json(self) -> str:
         return json.dumps(self, default=str)

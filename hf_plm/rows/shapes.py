@@ -24,8 +24,8 @@ CONTEXTS = ("context", "passage")
 CAPTION, QUESTION_ANSWER, PREFERENCE = "caption", "question and answer", "preference pair"
 LIKELY_ANSWERS = ("label", "gt", "gt_answer", "ground_truth", "target", "solution", "multiple_choice_answer", "a")
 
-_CHATS = ("conversations", "messages", "conversation", "contents", "texts")
-_QUESTIONS = ("question", "query", "input")
+CHATS = ("conversations", "messages", "conversation", "contents", "texts")
+QUESTIONS = ("question", "query", "input")
 _COMPLETIONS = ("completion", "answer", "response", "output")
 _CAPTIONS = ("text", "caption")
 _CHOSEN, REJECTED = ("chosen", "preferred_output"), ("rejected", "non_preferred_output")
@@ -44,21 +44,23 @@ class Shape(NamedTuple):
 
 
 def _chat(row: Fields) -> Dialogue:
-    return Dialogue(read_messages(row, row.find(*_CHATS) or _CHATS[0]))
+    return Dialogue(read_messages(row, row.find(*CHATS) or CHATS[0]))
 
 
 def _question_answer(row: Fields) -> Dialogue:
     """Alpaca's rows too."""
     names = ("output", *ANSWERS) if "instruction" in row else ANSWERS
     name = _require(row, (*names, *ANSWER_INDICES), "answer", LIKELY_ANSWERS)
-    answers, answer = _accepted_answers(row, "answers"), row.take(name)
+    answers, answer = accepted_answers(row, "answers"), row.take(name)
     if name == "answers":
         answer = next(iter(answers), answer)
     elif isinstance(answer, list | tuple) and len(answer) == 1:
         (answer,) = answer
     elif isinstance(answer, list | tuple):
         raise _list_error(name, answer, "answers")
-    messages, answer = _question(row, row.find(*_QUESTIONS) or "question", answer, name)
+    if answers and (options := take_options(row, answer)):
+        answers = tuple(str(options.answer_for(one, "answers", [])) if options.fit(one) else one for one in answers)
+    messages, answer = _question(row, row.find(*QUESTIONS) or "question", answer, name)
     return Dialogue([*messages, _answer(answer, name)], answers)
 
 
@@ -73,7 +75,7 @@ def _prompt_completion(row: Fields) -> Dialogue:
 
 def _caption(row: Fields) -> Dialogue:
     name = row.find(*_CAPTIONS, "captions") or "cls"
-    captions, caption = _accepted_answers(row, "captions"), row.take(name)
+    captions, caption = accepted_answers(row, "captions"), row.take(name)
     if name == "captions":
         caption = next(iter(captions), caption)
     elif isinstance(caption, list | tuple):
@@ -106,7 +108,7 @@ def read_side(row: Fields, names: tuple[str, ...]) -> Dialogue:
     last_question = max((index for index, message in enumerate(side) if message.role == "user"), default=None)
     if last_question is not None:  # Each side is a whole conversation, though it may lack the system text.
         given = read_messages(row, "prompt") if _holds_messages(row.peek("prompt")) else []
-        system = [message for message in given[:1] if message.role == "system" != side[0].role]
+        system = [message for message in given[:1] if message.role == "system" and side[0].role != "system"]
         if given and side[0].role == "assistant":  # It goes on from the prompt, over several turns.
             return Dialogue(_without_loss(given) + side)
         first_own = _first_own_turn(row, last_question)
@@ -114,10 +116,12 @@ def read_side(row: Fields, names: tuple[str, ...]) -> Dialogue:
     if request := row.take_object("input"):  # as OpenAI writes it
         refuse_tools(request)
         prompt = read_messages(request, "messages")
-    elif chat := "prompt" if _holds_messages(row.peek("prompt")) else row.find(*_CHATS):
+    elif _holds_messages(row.peek("prompt")):
+        prompt = read_messages(row, "prompt")
+    elif chat := row.find(*CHATS):
         prompt = read_messages(row, chat)
     else:
-        prompt, _ = _question(row, row.find("prompt", *_QUESTIONS) or "prompt", "", name)
+        prompt, _ = _question(row, row.find("prompt", *QUESTIONS) or "prompt", "", name)
     while prompt and prompt[-1].role == "assistant":
         prompt.pop()
     return Dialogue(_without_loss(prompt) + side)
@@ -214,7 +218,7 @@ def read_messages(parent: Fields, name: str, is_saved: bool = False) -> list[Par
     messages = []
     for index, item in enumerate(as_list(parent.take(name), name)):
         fields = message_fields(parent, item, name, index)
-        question = None if fields.find("role", "from") else fields.find("user", "human", *_QUESTIONS)
+        question = None if fields.find("role", "from") else fields.find("user", "human", *QUESTIONS)
         if question is None:
             messages.append(with_own_media(parse_message(fields, index), fields))
             if is_saved:  # `read_conversations` gives this to every message, not only to answers.
@@ -273,7 +277,7 @@ def _require(row: Fields, names: tuple[str, ...], ours: str, likely: tuple[str, 
     )
 
 
-def _accepted_answers(row: Fields, name: str) -> tuple[str, ...]:
+def accepted_answers(row: Fields, name: str) -> tuple[str, ...]:
     """Where a row lists its answers, as DocVQA and VQA do, all of them. Training uses the first."""
     answers = parse_cell(row.peek(name))
     if isinstance(answers, Mapping):  # as in SQuAD
@@ -316,26 +320,4 @@ def _without_loss(messages: list[ParsedMessage]) -> list[ParsedMessage]:
 
 def is_chat(row: Fields) -> bool:
     """Whether the row's prompt is written as messages."""
-    return bool(row.find(*_CHATS)) or _holds_messages(row.peek("prompt"))
-
-
-def answers_beside_chat(row: Fields) -> tuple[str, ...]:
-    """Those of a row whose messages end on a question."""
-    name = row.find(*ANSWERS)
-    answers = _accepted_answers(row, "answers")
-    if answers or name is None or is_empty(row.peek(name)) or isinstance(row.peek(name), Mapping | list):
-        return answers
-    return (as_text(row.take(name), name),)
-
-
-def add_question(row: Fields, question: str) -> None:
-    if row.find(*_CHATS, *_QUESTIONS, "instruction", "prompt", "prefix"):
-        row.warnings.append("the row has its own question, which is asked in place of prompt.")
-    else:
-        row.put("question", question, "question")
-
-
-def add_blank_answer(row: Fields) -> None:
-    """So that a question without one reads like any other row."""
-    if not row.find(*ANSWERS, "completion", "contents"):
-        row.put("suffix" if "prefix" in row else "answer", "", "answer")
+    return bool(row.find(*CHATS)) or _holds_messages(row.peek("prompt"))

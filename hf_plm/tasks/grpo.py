@@ -27,8 +27,8 @@ from hf_plm.tasks.conversation.data import ConversationCollator
 from hf_plm.tasks.conversation.held_out import as_sample
 from hf_plm.tasks.conversation.memory import estimate as estimate
 from hf_plm.tasks.conversation.run import ConversationRun
-from hf_plm.training.inference import Reference
 from hf_plm.training.loss import LossOutput, target_logprobs
+from hf_plm.training.reference import Reference
 from hf_plm.training.task import Report, Runner, SampleAnswer, Task
 
 logger = logging.getLogger(__name__)

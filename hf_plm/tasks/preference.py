@@ -20,8 +20,8 @@ from hf_plm.tasks.base import TaskContext
 from hf_plm.tasks.conversation.data import ConversationCollator
 from hf_plm.tasks.conversation.memory import estimate as estimate
 from hf_plm.tasks.conversation.run import ConversationRun
-from hf_plm.training.inference import Reference
 from hf_plm.training.loss import LossOutput, sum_by_row, target_logprobs
+from hf_plm.training.reference import Reference
 from hf_plm.training.task import Runner, Task
 
 

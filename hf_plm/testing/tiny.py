@@ -85,7 +85,7 @@ def tiny_model(
         processor.tokenizer.video_token_id,
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         model = PerceptionLMForConditionalGeneration(config)
     set_stop_tokens(model, processor)
     return model, processor

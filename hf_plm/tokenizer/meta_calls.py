@@ -25,7 +25,7 @@ class MetaCalls(CallableTokenizer):
         add_bos = adds_own and self.add_bos_token if add_bos is None else add_bos
         add_eos = adds_own and self.add_eos_token if add_eos is None else add_eos
         ids = super().encode(*args, add_special_tokens=False, **kwargs)
-        return [self.bos_id] * add_bos + ids + [self.eos_id] * add_eos
+        return ([self.bos_id] if add_bos else []) + ids + ([self.eos_id] if add_eos else [])
 
     def decode_batch(self, tokens: Iterable[Any]) -> list[str]:
         """The text of each row, with its control tokens."""

@@ -28,7 +28,7 @@ from hf_plm.storage import (
     remove_folder,
 )
 from hf_plm.training.distributed import sync_errors
-from hf_plm.training.model_setup import ModelSetup
+from hf_plm.training.model_setup import ModelSetup, is_quantization_state
 from hf_plm.training.optimizer import named_parameters
 from hf_plm.training.state import FORMAT_VERSION, TrainingState
 from hf_plm.training.task import Task
@@ -80,6 +80,11 @@ def writing(folder: Path) -> Iterator[None]:
     with sync_errors():
         try:
             yield
+        except torch.OutOfMemoryError as error:
+            raise UsageError(
+                f"The device ran out of memory while {folder} was written ({error}). Earlier checkpoints are whole; "
+                "free some memory, and run again with --resume."
+            ) from None
         except (OSError, RuntimeError, SafetensorError) as error:
             raise UsageError(
                 f"{folder} could not be written ({error}). Earlier checkpoints are whole; if the disk is full, "
@@ -121,7 +126,8 @@ def load_weights(model: PreTrainedModel, folder: Path) -> None:
     tensors = {
         name: tensor.detach()
         for name, tensor in model.state_dict(keep_vars=True).items()
-        if (tensor.requires_grad or not isinstance(tensor, nn.Parameter)) and name not in model.all_tied_weights_keys
+        if (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+        and not (name in model.all_tied_weights_keys or is_quantization_state(name))
     }
     if sharded.is_sharded_checkpoint(folder):
         sharded.read_shards(tensors, folder, sharded.MODEL_PREFIX)

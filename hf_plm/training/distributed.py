@@ -1,7 +1,7 @@
 """This process among the others: its accelerator, its share of the work, and agreeing with the other ranks."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 
 from hf_plm.batching.loader import ParallelLayout
+from hf_plm.config.base import T
 from hf_plm.config.shared import RanksConfig
 from hf_plm.errors import UsageError, quoted
 from hf_plm.models.precision import DTYPES, resolve_precision
@@ -46,6 +47,7 @@ def start_accelerator(precision: str, **options: object) -> Accelerator:
     finally:
         if use_fsdp:
             os.environ[_FSDP_VARIABLE] = use_fsdp
+    accelerator.sync_gradients = True  # A `Trainer` that was interrupted may have left this off, for the whole process.
     if precision == "fp16" and accelerator.device.type == "cpu":  # accelerate would silently run float32.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     return accelerator
@@ -106,6 +108,13 @@ def sync_errors() -> Iterator[None]:
         gather_object([error])
         raise
     _wait_for_errors()
+
+
+def on_first_rank(accelerator: Accelerator, function: Callable[..., T], *arguments: object) -> T:
+    """All ranks get its result, or its error."""
+    with sync_errors():
+        results = [function(*arguments)] if accelerator.is_main_process else []
+    return gather_object(results)[0]
 
 
 def _wait_for_errors() -> None:

@@ -1,14 +1,11 @@
-"""Running the model in the middle of training, outside its loss: to generate, or as it was at step 0."""
+"""Running the model in the middle of training, outside its loss, as to generate."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
-import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from hf_plm.generation.answers import inference
 from hf_plm.training.distributed import sync_errors
@@ -47,54 +44,3 @@ class LoopRunner:
             for module in self._sharded:
                 module.reshard()
         return results[0]
-
-
-class Reference:
-    """The model at step 0. Only the weights that are trained are kept, so under LoRA it is no second model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def remember(self) -> None:
-        self._pairs = [(one, _local(one).clone()) for one in self._model.parameters() if one.requires_grad]
-
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        """Enter this outside autocast, which keeps the weights that it has cast."""
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        for parameter, other in self._pairs:
-            own = _local(parameter)
-            spare = own.clone()
-            own.copy_(other)
-            other.copy_(spare)
-
-
-def _local(parameter: torch.Tensor) -> torch.Tensor:
-    tensor = parameter.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """For a while, and in training mode too, which activation checkpointing needs."""
-    rates = [
-        (module, name, getattr(module, name))
-        for module in model.modules()
-        for name in vars(module)
-        if (name == "p" and isinstance(module, nn.Dropout))
-        or ("drop" in name and isinstance(getattr(module, name), float))
-    ]
-    for module, name, _ in rates:
-        setattr(module, name, 0.0)
-    try:
-        yield
-    finally:
-        for module, name, rate in rates:
-            setattr(module, name, rate)

@@ -24,7 +24,7 @@ from hf_plm.run_folder import LAST_STEP_FOLDER, REJECTS_FILE, checkpoint_folder
 from hf_plm.storage import JsonDict
 from hf_plm.training.best import BestTracker
 from hf_plm.training.checkpoint import load_optimizer, load_weights, prune_checkpoints, save_checkpoint
-from hf_plm.training.distributed import all_reduce_sum, compute_dtype, sync_errors
+from hf_plm.training.distributed import all_reduce_sum, compute_dtype, on_first_rank, sync_errors
 from hf_plm.training.export import export_run
 from hf_plm.training.failures import Watchdog
 from hf_plm.training.inference import LoopRunner
@@ -165,7 +165,8 @@ class Loop(Generic[B]):
         if not num_targets:  # Every row of the step was skipped.
             return
         self._has_trained = True
-        multiplier = lr_multiplier(step, self._total_steps, config)
+        # A dry run must leave a caller's model as it was.
+        multiplier = 0.0 if config.is_dry_run else lr_multiplier(step, self._total_steps, config)
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * multiplier
         metrics, grad_norm = train_step(
@@ -273,9 +274,7 @@ class Loop(Generic[B]):
         state.loader_states = gather_object([self._task.train_loader.state()])
         self._optimizer.state.clear()  # to make room for merging
         with self._watchdog.paused():
-            with sync_errors():
-                verdicts = [self._best.verdict(folder, self._config.deliver)] if accelerator.is_main_process else []
-            (best,) = gather_object(verdicts)
+            best = on_first_rank(accelerator, self._best.verdict, folder, self._config.deliver)
             for text in best.messages:
                 self._log.say(text)
             if best.checkpoint:

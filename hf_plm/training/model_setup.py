@@ -58,6 +58,11 @@ def require_bitsandbytes(setting: str) -> None:
         raise UsageError(f"{setting} needs bitsandbytes, which is not installed. Run: pip install bitsandbytes")
 
 
+def is_quantization_state(name: str) -> bool:
+    """bitsandbytes puts its scales in a state dict, under names like `weight.absmax`."""
+    return ".weight." in name
+
+
 def checkpoint_timm_towers(model: nn.Module, enable: bool = True) -> None:
     """transformers' switch for activation checkpointing does not reach them."""
     for module in model.modules():
@@ -199,8 +204,7 @@ class ModelSetup:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """That of the model inside any peft wrapper: trained weights as they are, frozen ones as they were loaded."""
-        # bitsandbytes stores its scales under names like `weight.absmax`.
-        tensors = {name: tensor for name, tensor in self._inner.state_dict().items() if ".weight." not in name}
+        tensors = {name: tensor for name, tensor in self._inner.state_dict().items() if not is_quantization_state(name)}
         for name, linear in self._unquantized.items():
             tensors |= linear.state_dict(prefix=f"{name}.")
         return tensors | self._originals

@@ -16,6 +16,7 @@ from transformers import (
     AutoConfig,
     AutoModelForImageClassification,
     BaseImageProcessor,
+    PreTrainedConfig,
     PreTrainedModel,
     ViTImageProcessor,
 )
@@ -61,6 +62,8 @@ def build(
             f"The model has {model.config.num_labels} classes and the data {len(training.classes)}. "
             "Load it with num_labels."
         )
+    if training:  # A model that was passed in may have other names, or another order.
+        _name_classes(model.config, training.classes)
     image_processor = _image_processor(config, model, image_processor)
     size, patch = image_processor.size["height"], getattr(model.config, "patch_size", 1)
     if size % patch:
@@ -83,6 +86,8 @@ def build(
         eval_loader, fingerprints = None, {}
     else:
         (rows,), eval_rows = context.hold_out([_part(training)], [_part(held_out)] if held_out else [])
+        if eval_rows is None:
+            config.require_no_evaluation()
         if context.is_main_process:
             logger.info("%s: %d classes", name, len(training.classes))
         unaugmented = replace(
@@ -162,6 +167,11 @@ def _image_processor(
     return ViTImageProcessor(size={"height": size, "width": size}, resample=Image.Resampling.BICUBIC, **statistics)
 
 
+def _name_classes(model_config: PreTrainedConfig, classes: list[str]) -> None:
+    model_config.id2label = dict(enumerate(classes))
+    model_config.label2id = {name: index for index, name in enumerate(classes)}
+
+
 def _load_model(config: TrainConfig, classes: list[str] | None) -> PreTrainedModel:
     source = required(config.model, "model")
     model_type = model_type_of(source) or "timm_wrapper"  # timm's configs name none.
@@ -169,8 +179,7 @@ def _load_model(config: TrainConfig, classes: list[str] | None) -> PreTrainedMod
         raise UsageError(f"{source} is a {model_type} model. The task classification needs one like ViT or DINOv2.")
     model_config = AutoConfig.from_pretrained(source)
     if classes:
-        model_config.id2label = dict(enumerate(classes))
-        model_config.label2id = {name: index for index, name in enumerate(classes)}
+        _name_classes(model_config, classes)
     if config.from_scratch:
         return AutoModelForImageClassification.from_config(model_config, dtype=torch.float32)
     heads = ("classifier", ".head.", ".fc.")

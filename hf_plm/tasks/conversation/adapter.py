@@ -24,9 +24,8 @@ def continues_adapter(context: TaskContext, source: str) -> bool:
     config, stored = context.config, read_adapter_config(source)
     if not (stored and config.lora_rank):
         return False
-    if (own := _resumed_adapter(context)) and Path(base_of(own) or "").resolve() != Path(
-        base_of(source) or ""
-    ).resolve():
+    own = _resumed_adapter(context)
+    if own and Path(base_of(own) or "").resolve() != Path(base_of(source) or "").resolve():
         return False  # This run began by merging it.
     with torch.device("meta"):
         wanted = lora_settings(PerceptionLMForConditionalGeneration(load_config(source)), config)

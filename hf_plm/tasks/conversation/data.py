@@ -9,21 +9,22 @@ from pathlib import Path
 from datasets import Dataset, concatenate_datasets
 
 from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.budget import BatchBudget, ExampleSizes
 from hf_plm.batching.collate import PLMCollator
 from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import B, Collate, StepLoader
 from hf_plm.batching.planning import Step, mixed_rows
-from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.batching.stream import StreamLoader
 from hf_plm.config.base import required
 from hf_plm.conversation.fields import normalize_key
 from hf_plm.data.columns import columns_fingerprint
 from hf_plm.data.identities import identify
 from hf_plm.data.infinite import InfiniteSources
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.pairs import count_pairs
 from hf_plm.data.prepare import load_examples
 from hf_plm.data.release_1 import require_read_alike
-from hf_plm.data.sources import DataSource, ReadOptions, matching_paths, parse_sources
+from hf_plm.data.sources import DataSource, matching_paths, parse_sources
 from hf_plm.errors import UsageError, plural
 from hf_plm.media.transforms import Transform
 from hf_plm.processor import PLMProcessor
@@ -35,6 +36,7 @@ from hf_plm.tasks.conversation.dry_run import worst_case_examples
 from hf_plm.tasks.conversation.identity import FINGERPRINTED, IDENTITIES, row_kind, stand_in_row
 from hf_plm.tasks.conversation.memory import longest_row, training_budget
 from hf_plm.tasks.ledger import Part
+from hf_plm.tokenizer.layout import loss_spans
 from hf_plm.training.state import StateKey
 
 logger = logging.getLogger(__name__)
@@ -109,6 +111,11 @@ class ConversationData:
         quiet, stand_in = not context.is_main_process, partial(stand_in_row, self._processor)
         for source in sources:
             prepared = load_examples([source], self._processor, options, context.rejects_file, quiet, is_held_out)
+            if not options.for_prompts and not loss_spans(Example.from_row(prepared.examples[0]).labels):
+                raise UsageError(
+                    f"{source.path or 'The dataset'} holds prompts with no labelled answer, as prepared for grpo. "
+                    f"Prepare it again with the objective {context.config.objective}."
+                )
             unreadable = {error.origin for error in prepared.errors() if error.cause in _MEDIA_CAUSES}
             parts.append(
                 Part(prepared.examples, identify(prepared.examples, IDENTITIES[self._kind]), stand_in, unreadable)

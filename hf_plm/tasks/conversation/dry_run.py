@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hf_plm.batching.samplers import BatchBudget
+from hf_plm.batching.budget import BatchBudget
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example

@@ -10,8 +10,9 @@ from datasets import Dataset, concatenate_datasets
 
 from hf_plm.config import EvaluateConfig
 from hf_plm.data.identities import identify
+from hf_plm.data.options import ReadOptions
 from hf_plm.data.prepare import load_examples
-from hf_plm.data.sources import DataSource, ReadOptions
+from hf_plm.data.sources import DataSource
 from hf_plm.data.split import content_keys, fixed_sample, held_out_rows, linked_groups, path_keys
 from hf_plm.errors import UsageError, short_origin
 from hf_plm.processor import PLMProcessor

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.budget import BatchBudget, ExampleSizes
 from hf_plm.batching.feature_cache import FeatureCache
 from hf_plm.batching.loader import CollatedDataset, ParallelLayout, load_in_workers
-from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.config import EvaluateConfig
 from hf_plm.errors import DataError, short_origin
 from hf_plm.generation.answers import Answer, Answerer
@@ -89,6 +89,7 @@ class Evaluation:
             self.processor,
             decoding,
             max_tokens=config.max_tokens,
+            max_tiles=config.max_batch_tiles,
             layout=self.layout,
             feature_cache=self.feature_cache,
         )

@@ -7,7 +7,7 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import nn
 
-from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.conversation import Media
 from hf_plm.errors import DataError
 from hf_plm.generation.answers import Answer, Answerer
@@ -42,12 +42,13 @@ class HeldOutAnswers:
         self._shown = _of_different_pictures(rows, config.sample_answers)
         max_new_tokens = config.max_new_tokens if is_scored else _SAMPLE_ANSWER_TOKENS
         decoding = Decoding.from_options(model.generation_config, max_new_tokens, config.generation_batch_size, {})
-        layout = replace(context.layout, accumulation=1, num_workers=context.layout.num_workers * is_scored)
+        layout = replace(context.layout, accumulation=1, num_workers=context.layout.num_workers if is_scored else 0)
         self._answerer = Answerer(
             model,
             collator.processor,
             decoding,
             max_tokens=config.max_tokens,
+            max_tiles=config.max_batch_tiles,
             layout=layout,
             feature_cache=collator.feature_cache,
         )

@@ -4,10 +4,10 @@ import json
 from array import array
 from pathlib import Path
 
-from hf_plm.batching.samplers import ExampleSizes
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.conversation import IGNORE_INDEX, Media
 from hf_plm.data.identities import Identity
-from hf_plm.data.sources import ReadOptions
+from hf_plm.data.options import ReadOptions
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import CONTENT_FIELDS, PAIR_CONTENT_FIELDS, Example, RejectedExample, Row
 from hf_plm.processor.visuals import Visual

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from transformers import PerceptionLMConfig, PerceptionLMForConditionalGeneration
 
-from hf_plm.batching.samplers import BatchBudget, ExampleSizes
+from hf_plm.batching.budget import BatchBudget, ExampleSizes
 from hf_plm.config import TrainConfig
 from hf_plm.config.base import required
 from hf_plm.config.shared import PREFERENCE_OBJECTIVES, parse_memory

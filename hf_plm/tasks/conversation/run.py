@@ -29,11 +29,11 @@ from hf_plm.tasks.conversation.memory import largest_microbatch, plan_memory
 from hf_plm.tasks.conversation.usage import usage_notes
 from hf_plm.tasks.loading import load_plm, load_processor
 from hf_plm.training.estimate import Hardware, MemoryModel, ModelShape
-from hf_plm.training.inference import without_dropout
 from hf_plm.training.lora import add_lora
 from hf_plm.training.loss import LossOutput
 from hf_plm.training.memory import free_memory
 from hf_plm.training.model_setup import freeze_parts, needs_tiles_always, part_of
+from hf_plm.training.reference import without_dropout
 from hf_plm.training.state import StateKey
 from hf_plm.training.task import Task
 
@@ -112,7 +112,7 @@ class ConversationRun:
         if config.lora_rank:
             model = add_lora(model, config, stored_base(context, model, processor, source), tokens)
             if context.returns_model:
-                context.exit_stack.callback(_merge, model, DTYPES[config.save_dtype])
+                context.exit_stack.callback(_merge, model, DTYPES["fp32" if config.is_dry_run else config.save_dtype])
         if adapter:
             load_adapter(model, adapter)
             self._model_fingerprint = weights_fingerprint(model)

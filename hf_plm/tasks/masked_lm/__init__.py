@@ -14,7 +14,8 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedModel, P
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hf_plm.batching.batch import Batch
-from hf_plm.batching.samplers import BatchBudget, TokenBudgetSampler
+from hf_plm.batching.budget import BatchBudget
+from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.batching.sequences import SequenceCollator
 from hf_plm.config import TrainConfig
 from hf_plm.config.base import required

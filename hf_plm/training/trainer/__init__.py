@@ -15,9 +15,9 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, denumpify_detensorize
 
+from hf_plm.batching.budget import BatchBudget, ExampleSizes
 from hf_plm.batching.collate import PLMCollator
 from hf_plm.batching.loader import ParallelLayout
-from hf_plm.batching.samplers import BatchBudget, ExampleSizes
 from hf_plm.errors import UsageError
 from hf_plm.media.transforms import Transform
 from hf_plm.models.attention import use_packed_attention
@@ -112,10 +112,8 @@ class PLMTrainer(Trainer):
             max_group_size=max_group_size,
         )
         self._generation_options: JsonDict = {}
-        self._noise_alpha, self.neftune_noise_alpha = (
-            self.neftune_noise_alpha,
-            None,
-        )  # Trainer's takes a batch for a row.
+        # Trainer's NEFTune would scale the noise by the length of a packed batch, not by each row's.
+        self._noise_alpha, self.neftune_noise_alpha = self.neftune_noise_alpha, None
         if self.args.auto_find_batch_size:  # It shrinks this number until a step fits.
             self._train_batch_size = self._budget.max_tokens
         self.accelerator.state.dynamo_plugin.backend = DynamoBackend.NO  # Blocks are compiled, and not the whole.

@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from hf_plm.batching.batch import PackedBatch
+from hf_plm.batching.budget import BatchBudget
 from hf_plm.batching.collate import PLMCollator
-from hf_plm.batching.samplers import BatchBudget, TokenBudgetSampler
+from hf_plm.batching.samplers import TokenBudgetSampler
 from hf_plm.batching.shared_memory import for_main_process
 from hf_plm.data.arrow_rows import iterable_rows
 from hf_plm.data.prepare import prepare_dataset

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction
 
+from hf_plm.batching.budget import ExampleSizes
 from hf_plm.batching.loader import ParallelLayout
-from hf_plm.batching.samplers import ExampleSizes
 from hf_plm.conversation import IGNORE_INDEX
 from hf_plm.generation.answers import Answerer, inference
 from hf_plm.generation.decoding import Decoding
@@ -62,10 +62,9 @@ def generated_outputs(
         batches = answerer.own(answerer.plan(ExampleSizes.of(examples)))
         for batch in answerer.answer(examples, batches, lambda index: (layout.seed, index)):
             for index, prompt, _, completion in batch.answers:
+                has_stop_token = completion.stop_reason == "stop"  # The labels have none.
                 outputs[index] = {
-                    "predictions": completion.ids[
-                        : -1 if completion.stop_reason == "stop" else None
-                    ],  # as the labels end
+                    "predictions": completion.ids[:-1] if has_stop_token else completion.ids,
                     "labels": processor.tokenizer.encoder.encode(prompt.answers[0]),
                     "input_ids": processor.unfold(prompt)[0].tolist(),
                 }

@@ -1,0 +1,13 @@
+# Fine-tune the released 1B model on one GPU. Its weights are gated: accept the licence, then run `hf auth login`.
+# hf-plm train --config examples/lora_1b.yaml --data train.jsonl
+model: facebook/Perception-LM-1B
+output_dir: runs/lora_1b
+lora_rank: 16
+learning_rate: 2.0e-4
+projector_learning_rate: 4.0e-5
+warmup_steps: 20
+gradient_accumulation: 4
+activation_checkpointing: true
+eval_share: 0.05
+eval_every: 100
+save_every: 100
