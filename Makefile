@@ -1,5 +1,5 @@
 PYTHON ?= python3
-NEWEST_PYTHON ?= python3.14
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
 .PHONY: demo test lint test-install test-lowest test-newest benchmarks

@@ -132,7 +132,7 @@ def test_a_run_says_what_it_has_and_resumes_from_its_folder_alone(cli, plm_folde
     rows = sum(step["rows"] for step in steps)
     assert f"The data is {rows} rows, and {12 - rows} more held out." in printed
     assert f"That makes only {len(steps)} steps" in printed
-    assert "the rate never reaches its peak" in printed
+    assert "the learning rate never reaches its peak" in printed
     tokens, seconds = (
         sum(step["seconds"] * step.get(name, 1) for step in steps[1:]) for name in ("tokens_per_second", "")
     )

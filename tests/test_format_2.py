@@ -26,7 +26,7 @@ def test_the_stored_files_are_as_they_were_released():
     digest = hashlib.sha256()
     for name in sorted(path.relative_to(FORMAT_2).as_posix() for path in FORMAT_2.rglob("*") if path.is_file()):
         digest.update(name.encode() + (FORMAT_2 / name).read_bytes())
-    assert digest.hexdigest()[:16] == "DIGEST"
+    assert digest.hexdigest()[:16] == "5a8cadedf3e49ca6"
 
 
 @pytest.mark.parametrize(

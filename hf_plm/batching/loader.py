@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count, islice
+from multiprocessing.connection import wait
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -152,6 +153,12 @@ def load_in_workers(
     atexit.register(shut_down)  # An error's traceback may keep this generator open.
     try:
         yield from iterator
+    except (EOFError, OSError) as error:
+        # If a worker is killed while it hands over a batch, torch may fail before it notices.
+        workers = getattr(iterator, "_workers", ())
+        if workers and wait([worker.sentinel for worker in workers], timeout=1):
+            raise RuntimeError("DataLoader worker (pid unknown) exited unexpectedly") from error
+        raise
     finally:
         atexit.unregister(shut_down)
         shut_down()
