@@ -74,7 +74,7 @@ def test_every_problem_is_reported_by_cause_with_the_setting_that_mends_it(cli, 
     needed = limit["max_length_to_keep_all"]
     assert f"--max-length {needed} keeps them whole" in cli("check", faulty, "--model", plm_folder, status=1)
     assert "No row is over" in cli("check", faulty, "--model", plm_folder, "--max-length", needed, status=1)
-    assert "1 rows are over" in cli("check", faulty, "--model", plm_folder, "--max-length", needed - 1, status=1)
+    assert "1 row over" in cli("check", faulty, "--model", plm_folder, "--max-length", needed - 1, status=1)
 
 
 def test_check_with_no_model_and_on_files_that_cannot_be_read(cli, data_file, tmp_path):

@@ -205,10 +205,10 @@ def test_copies_and_links_stay_on_one_side_and_an_overlap_is_named(config, tmp_p
         result = train(config(str(seed), data=rows, eval_share=0.25, seed=seed, sample_answers=9, training_steps=1))
         held_out = [answer["expected"] for answer in result.metrics["answers"]]
         assert held_out == held_out[:1] * 4
-    assert "also in the training data" not in caplog.text
+    assert "the same row, image or video" not in caplog.text
     text = {"question": "q", "answer": "a"}
     train(config(data=[rows[0], text], eval_data=[rows[4], rows[2], text], sample_answers=0))
-    assert "2 of the 3 held-out rows are also in the training data, or share a picture or video with it" in caplog.text
+    assert "the same row, image or video as 2 of the 3 held-out rows" in caplog.text
 
 
 def test_a_run_of_release_1_keeps_its_split_by_path(config, tmp_path, monkeypatch):

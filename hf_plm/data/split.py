@@ -78,7 +78,7 @@ def overlap_warning(training: pa.Table, held_out: pa.Table) -> str | None:
     if not is_seen.any():
         return None
     return (
-        f"{is_seen.sum():,} of the {plural(len(held_out), 'held-out row')} are also in the training data, or share a "
-        f"picture or video with it, as {held_out['origin'][int(is_seen.argmax())]} does. The held-out loss will look "
-        "better than it is. Remove them, or use eval_share, which keeps each picture on one side."
+        f"The training data has the same row, image or video as {is_seen.sum():,} of the "
+        f"{plural(len(held_out), 'held-out row')}, such as {held_out['origin'][int(is_seen.argmax())]}. The held-out loss "
+        "will look better than it is. Remove them, or use eval_share, which keeps each image on one side."
     )

@@ -85,7 +85,7 @@ def _print_lengths(say: _Printer, report: JsonDict) -> None:
         say(f"No row is over max_length {limit['max_length']}.")
         return
     say(
-        f"{limit['rows_over']:,} rows are over max_length {limit['max_length']}: "
+        f"{plural(limit['rows_over'], 'row')} over max_length {limit['max_length']}: "
         f"{limit['rows_shortened']:,} would be shortened and {limit['rows_lost']:,} lost. "
         f"--max-length {limit['max_length_to_keep_all']} keeps them whole.",
         "yellow",
