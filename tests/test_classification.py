@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset, DatasetDict
 from helpers import command
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoImageProcessor, AutoModelForImageClassification, ViTImageProcessor
 
 from hf_plm import DataError, TrainConfig, UsageError, compose_model, train
 from hf_plm.tasks.classification import mixup_loss
@@ -165,7 +165,7 @@ def test_a_lent_model_gets_the_datas_class_names(parts, folder, tmp_path):
     names = dict(enumerate(reversed(LEVELS)))
     model = AutoModelForImageClassification.from_pretrained(parts / "vit", id2label=names, ignore_mismatched_sizes=True)
     config = TrainConfig(task="classification", data=folder, output_dir=tmp_path, training_steps=1, num_workers=0)
-    train(config, model=model, processor=AutoImageProcessor.from_pretrained(parts / "vit"))
+    train(config, model=model, processor=ViTImageProcessor(size={"height": 32, "width": 32}))
     assert list(AutoModelForImageClassification.from_pretrained(tmp_path).config.id2label.values()) == list(LEVELS)
 
 

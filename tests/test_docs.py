@@ -60,6 +60,7 @@ def test_python_examples_run(workspace, code):
     exec(code, {"__name__": "__main__"})
 
 
+@pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")  # transformers' pipeline calls it
 def test_the_tutorial(workspace, cli, example):
     text = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
     shorter = {

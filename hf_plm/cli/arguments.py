@@ -1,7 +1,7 @@
 """A command's settings, from a YAML file and the flags that override it."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -93,9 +93,12 @@ def shipped_configs() -> dict[str, Traversable]:
     return {path.name.removesuffix(".yaml"): path for path in (files("hf_plm.cli") / "configs").iterdir()}
 
 
-def _our_name(name: str, known: Collection[str]) -> str:
+def _our_name(name: str, known: Mapping[str, Setting]) -> str:
     """Our name for a setting that has another elsewhere; otherwise the name itself."""
-    return next((ours for ours, others in _OTHER_NAMES.items() if name in others and ours in known), name)
+    for ours, item in known.items():
+        if name in (item.metadata["alias"], *_OTHER_NAMES.get(ours, ())):
+            return ours
+    return name
 
 
 def _mark_switches(arguments: Sequence[str], command: Command) -> list[str]:

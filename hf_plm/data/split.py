@@ -79,6 +79,7 @@ def overlap_warning(training: pa.Table, held_out: pa.Table) -> str | None:
         return None
     return (
         f"The training data has the same row, image or video as {is_seen.sum():,} of the "
-        f"{plural(len(held_out), 'held-out row')}, such as {held_out['origin'][int(is_seen.argmax())]}. The held-out loss "
-        "will look better than it is. Remove them, or use eval_share, which keeps each image on one side."
+        f"{plural(len(held_out), 'held-out row')}, such as {held_out['origin'][int(is_seen.argmax())]}. "
+        "The held-out loss will look better than it is. Remove them, or use eval_share, which keeps each image on "
+        "one side."
     )
