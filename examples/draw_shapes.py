@@ -1,4 +1,4 @@
-"""The tutorial's data: images of one coloured shape, and a spreadsheet of questions about them.
+"""The tutorial's data: images with a coloured shape in one corner, and a spreadsheet of questions about them.
 
 python examples/draw_shapes.py shapes
 """
@@ -23,8 +23,9 @@ generator = random.Random(0)
 def draw(path):
     """Returns the shape's colour, and its box as [x, y, w, h] in pixels."""
     colour, side = generator.choice(COLOURS), generator.choice((75, 100))
-    x, y = generator.randrange(0, WIDTH - side + 1, 25), generator.randrange(0, HEIGHT - side + 1, 25)
-    image = Image.new("RGB", (WIDTH, HEIGHT), "lightgrey")
+    x, y = generator.choice((0, WIDTH - side)), generator.choice((0, HEIGHT - side))
+    background = tuple(generator.randrange(200, 230) for _ in "RGB")  # So that the images all differ.
+    image = Image.new("RGB", (WIDTH, HEIGHT), background)
     pen = ImageDraw.Draw(image)
     generator.choice((pen.ellipse, pen.rectangle))((x, y, x + side, y + side), colour)
     path.parent.mkdir(parents=True, exist_ok=True)

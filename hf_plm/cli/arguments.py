@@ -145,7 +145,7 @@ def _read_config(source: str, settings: list[Setting]) -> dict[str, object]:
         raise UsageError(
             f"The config {source} is neither a file nor one of the shipped ones: {', '.join(sorted(shipped))}."
         )
-    known = [item.name for item in settings]
+    known = {item.name: item for item in settings}
     aliases = {item.metadata["alias"]: item.name for item in settings}
     values: dict[str, object] = {}
     for key, value in parse_yaml(text, source).items():
