@@ -2,6 +2,8 @@ import gc
 import os
 import tempfile
 
+import pytest
+
 # Set before anything imports torch or datasets, and inherited by every process that a test starts.
 os.environ["HF_DATASETS_CACHE"] = (CACHE := tempfile.TemporaryDirectory(prefix="hf-plm-tests-")).name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,7 +16,10 @@ def pytest_configure(config):
         config.pluginmanager.import_plugin("shared_fixtures")
 
 
-def pytest_collection_finish():
-    # The imports made a million lasting objects, and every training run ends with a collection that would scan them.
+@pytest.fixture(scope="module", autouse=True)
+def freeze_lasting_objects():
+    """Imports make a million objects, and every training run ends with a collection that would scan them."""
+    if gc.isenabled():
+        gc.collect()
     gc.freeze()
     gc.enable()

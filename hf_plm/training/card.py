@@ -29,7 +29,9 @@ def plot_metrics(records: list[JsonDict], path: Path) -> None:
         "Held-out scores": {name: name.removeprefix("eval_") for name in names if not name.endswith(_IN_OTHER_UNITS)},
     }
     panels = {title: lines for title, lines in panels.items() if lines}
-    figure = Figure(figsize=(7, 3.5 * len(panels)), dpi=120, layout="constrained")
+    figure = Figure(figsize=(7, 3.5 * len(panels)), dpi=120)
+    # Fixed margins, because an automatic layout draws the figure twice.
+    figure.subplots_adjust(left=0.13, right=0.98, top=0.96, bottom=0.14 / len(panels))
     for axes, (title, lines) in zip(
         figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0], panels.items(), strict=True
     ):
