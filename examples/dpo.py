@@ -44,4 +44,5 @@ config = TrainConfig(
     learning_rate=5e-4,
     log_every=10,
 )
-train(config)
+if __name__ == "__main__":  # On macOS and Windows, each loader worker imports this file.
+    train(config)

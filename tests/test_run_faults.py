@@ -21,8 +21,11 @@ from processes import Python, free_port, start, wait_for
 from transformers import GPT2Config
 
 from hf_plm import DataError, TrainConfig, UsageError, compose_model, load_model, prepare_dataset, train
+from hf_plm.batching.loader import worker_start_method
+from hf_plm.errors import RankError
 from hf_plm.media import remote
 from hf_plm.run_folder import remove_model
+from hf_plm.training.failures import explain_lost_processes
 from hf_plm.training.state import TrainingState
 
 STEPS = {"training_steps": 6, "save_every": 2, "keep_checkpoints": 9}
@@ -372,3 +375,16 @@ def test_a_script_that_fails_while_it_reads_batches_exits():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=False)
     assert "ZeroDivisionError" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("default", "chosen", "used"),
+    [("forkserver", "forkserver", "fork"), ("forkserver", "spawn", "spawn"), ("fork", "forkserver", "forkserver")],
+)
+def test_a_script_needs_a_main_guard_only_if_workers_import_it(monkeypatch, default, chosen, used):
+    monkeypatch.setattr("multiprocessing.get_all_start_methods", lambda: [default])
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda: chosen)
+    assert worker_start_method() == used
+    with pytest.raises(RankError) as caught, explain_lost_processes():
+        raise RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly")
+    assert ("__main__" in str(caught.value)) == (used != "fork")

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import multiprocessing
 import signal
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -145,6 +146,7 @@ def load_in_workers(
         pin_memory=layout.pin_memory,
         prefetch_factor=prefetch_factor,
         worker_init_fn=_ignore_signals,
+        multiprocessing_context=worker_start_method() if layout.num_workers else None,
         generator=torch.Generator(),  # so that starting it leaves the global random state alone
     )
     iterator = iter(loader)
@@ -162,6 +164,15 @@ def load_in_workers(
     finally:
         atexit.unregister(shut_down)
         shut_down()
+
+
+def worker_start_method() -> str:
+    """Python's, except for the forkserver that is its default on Linux from 3.14.
+
+    With that one, every worker imports torch and runs the user's script again, each time that a loader starts.
+    """
+    method, default = multiprocessing.get_start_method(), multiprocessing.get_all_start_methods()[0]
+    return "fork" if method == default == "forkserver" else method
 
 
 def _ignore_signals(worker_id: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from hf_plm.batching.loader import worker_start_method
 from hf_plm.errors import RankError
 
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid.*?\) (is killed by signal: [^.]+|exited unexpectedly)")
@@ -25,9 +26,12 @@ def explain_lost_processes() -> Iterator[None]:
         yield
     except RuntimeError as error:
         if worker := _LOST_WORKER.search(str(error)):
+            guard = ""
+            if worker_start_method() != "fork":
+                guard = ' Each worker imports your script, so put its work under `if __name__ == "__main__":`.'
             raise RankError(
                 f"A loader worker {worker[1].replace('is killed', 'was killed')}. The system may be out of memory: "
-                "lower num_workers. A training run goes on with --resume."
+                f"lower num_workers. A training run goes on with --resume.{guard}"
             ) from None
         if "RANK" in os.environ and _LOST_RANK.search(str(error)):
             raise RankError(
