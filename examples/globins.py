@@ -46,15 +46,12 @@ def main():
     )
 
     tokenizer = AutoTokenizer.from_pretrained(base)
-    ids = tokenizer(
-        ["".join(record.splitlines()[1:]).upper() for record in held_out], padding=True, return_tensors="pt"
-    )["input_ids"]
+    proteins = ["".join(record.splitlines()[1:]).upper() for record in held_out]
+    ids = tokenizer(proteins, padding=True, return_tensors="pt")["input_ids"]
     hidden = torch.rand(ids.shape, generator=torch.Generator().manual_seed(0)) < 0.5
     hidden &= ~torch.isin(ids, torch.tensor(tokenizer.all_special_ids))
 
-    print(
-        f"\nResidues recovered, of {int(hidden.sum())} hidden in {len(ids)} held-out proteins; 1 step is one-shot decoding"
-    )
+    print(f"\nResidues recovered, of {int(hidden.sum())} hidden in {len(ids)} held-out proteins; 1 step is one-shot")
     for name, source in (("pretrained", base), ("fine-tuned", tuned)):
         model = AutoModelForMaskedLM.from_pretrained(source)
         shares = {}
