@@ -124,10 +124,13 @@ class Vocabulary:
         return self.pattern == LLAMA3_PATTERN and not self.unreachable and not self.missing_bytes
 
 
-@lru_cache(maxsize=8)
+_cached_vocabulary = lru_cache(maxsize=8)(Vocabulary)
+
+
 def _shared(joined_names: str, pattern: str, unreachable: tuple[int, ...]) -> Vocabulary:
     """Copies within a process, and forked workers, reuse tables that are already built."""
-    return Vocabulary(joined_names, pattern, unreachable)
+    # Not decorated itself: dill would pickle its code instead of its name, which fails on Python 3.15.
+    return _cached_vocabulary(joined_names, pattern, unreachable)
 
 
 def safe_chunks(text: str) -> Iterator[str]:
