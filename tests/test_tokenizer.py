@@ -259,7 +259,7 @@ def test_pickles_and_maps_in_several_processes(llama3):
     copied = pickle.loads(pickle.dumps(llama3))
     assert copied.name_or_path == llama3.name_or_path
     rows = Dataset.from_dict({"text": [f"row {index}" for index in range(8)]})
-    mapped = rows.map(lambda batch: copied(batch["text"]), batched=True, num_proc=2)
+    mapped = rows.map(copied, input_columns="text", batched=True, num_proc=2)
     assert list(mapped["input_ids"]) == llama3(rows["text"])["input_ids"]
 
 
