@@ -114,7 +114,9 @@ class MemoryModel:
         self._table = self.shape.vocabulary_size * self.shape.language.width
 
     def peak(self, checkpointing: Checkpointing) -> int:
-        tensors = self._weights_and_optimizer() + self._pixels() + max(self._phases(checkpointing)) + self._widened()
+        # A frozen tower's products are over before any activations are kept, so they count in its own phase.
+        widened = max(self._widened(part) for part in self._stacks if self.has_gradients(part))
+        tensors = self._weights_and_optimizer() + self._pixels() + max(self._phases(checkpointing)) + widened
         return int(tensors * _CUDA_FRAGMENTATION + _CUDA_CONTEXT if self._on_gpu else tensors)
 
     def has_gradients(self, part: str) -> bool:
@@ -156,14 +158,12 @@ class MemoryModel:
             gradients + in_tower,
         ]
 
-    def _widened(self) -> int:
-        """A CPU without 16-bit instructions holds the operands and result of its largest product in float32."""
+    def _widened(self, part: str) -> int:
+        """A CPU without 16-bit instructions holds the operands and result of a part's largest product in float32."""
         if self._on_gpu or cpu_supports(self.hardware.dtype):
             return 0
-        return 4 * max(
-            self._positions(part) * (stack.width + stack.mlp_width) + stack.width * stack.mlp_width
-            for part, stack in self._stacks.items()
-        )
+        stack = self._stacks[part]
+        return 4 * (self._positions(part) * (stack.width + stack.mlp_width) + stack.width * stack.mlp_width)
 
     def _own_weights(self, part: str) -> int:
         head = self._table if part == "language" and not self.shape.is_tied else 0
@@ -251,7 +251,10 @@ class MemoryModel:
         stack, workload = self.shape.vision, self.workload
         tiles = (6 if self._value == 2 else 4) * self._pixels()  # normalized in float32, and autocast's copy
         whole = tiles + self._positions("vision") * self._value * (2 * stack.mlp_width + 4 * stack.width)
-        if self._on_gpu or self._shards > 1 or self.has_gradients("vision"):
+        if self.has_gradients("vision"):
+            return whole
+        whole += self._widened("vision")
+        if self._on_gpu or self._shards > 1:
             return whole
         return whole * min(tiles_at_once(workload.tile_size) / max(workload.tiles, 1), 1)
 
