@@ -53,10 +53,11 @@ def print_profile(model: torch.nn.Module, batch: PackedBatch) -> None:
 
 
 def print_gains(model: torch.nn.Module, batch: PackedBatch) -> None:
-    compiled, cached = copy.deepcopy((model, batch))
+    compiled = copy.deepcopy(model)
     compile_blocks(compiled)
-    step(compiled, batch)
-    hidden_states(model, cached, keep_features=True)
+    step(compiled, batch)  # The first step compiles.
+    cached = copy.deepcopy(batch)
+    hidden_states(model, cached, keep_features=True)  # This puts the tower's output in place of the tiles.
     steps = {"plain": (model, batch), "compiled": (compiled, batch), "with cached features": (model, cached)}
     seconds = median_seconds({name: partial(step, *arguments) for name, arguments in steps.items()}, ROUNDS)
     for name, median in seconds.items():
