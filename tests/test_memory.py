@@ -1,5 +1,6 @@
 """The estimate of memory against measured peaks, and what is chosen and refused by it."""
 
+import gc
 import re
 import shlex
 
@@ -22,6 +23,7 @@ def estimated(printed):
 
 def peak_of_allocations(action):
     """The most bytes that torch's allocator held at once, beyond what it held before."""
+    gc.collect()  # An earlier case's tensors, if freed during the profile, would be taken off the peak.
     with torch.profiler.profile(profile_memory=True) as profile:
         action()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
