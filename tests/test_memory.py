@@ -47,10 +47,12 @@ def test_the_estimate_is_within_15_percent_of_the_measured_peak(capsys, precisio
     text = {"dim": 128, "n_layers": 4, "n_heads": 4, "n_kv_heads": 1, "ffn_dim_multiplier": 1.5}
     model, processor = tiny_model(text=text, vision={"width": 64, "layers": 4, "heads": 1}, tile_size=112)
     settings = TrainConfig(data="random", training_steps=2, precision=precision, num_workers=0, **options)
+    # Kept alive: the profiler would take them off the peak if they lie where an earlier case's tensors did.
+    originals = [(parameter, parameter.data) for parameter in model.parameters()]
 
     def run():
-        for parameter in model.parameters():  # Allocated again, so that the weights count.
-            parameter.data = parameter.data.to(torch.bfloat16 if precision == "bf16" else torch.float32, copy=True)
+        for parameter, original in originals:  # Allocated again, so that the weights count.
+            parameter.data = original.to(torch.bfloat16 if precision == "bf16" else torch.float32, copy=True)
         train(settings, model=model, processor=processor)
 
     measured = peak_of_allocations(run).item()
