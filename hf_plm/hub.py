@@ -29,6 +29,14 @@ _OPTIONAL_IN_TOKENIZER = (
 )
 
 
+def hub_options_in(options: Mapping[str, Any]) -> HubOptions:
+    return {name: options[name] for name in HUB_OPTIONS if name in options}
+
+
+def without_hub_options(options: Mapping[str, Any]) -> JsonDict:
+    return {name: value for name, value in options.items() if name not in HUB_OPTIONS}
+
+
 def find_file(source: str, name: str, hub_options: HubOptions = NO_OPTIONS) -> Path | None:
     """The file, downloaded if need be; None if the model exists and has no such file.
 

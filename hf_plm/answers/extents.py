@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from hf_plm.answers.final import final_answer
 from hf_plm.answers.kind import Expected, Score
 
@@ -52,13 +54,12 @@ def best_overlap(reply: str, answers: Sequence[str], axes: int, limit: float = m
 
 
 def matched_overlap(given: Sequence[Extent], expected: Sequence[Extent]) -> float:
-    """They are matched one to one, the closest first. One that is missing or extra counts as 0."""
-    pairs = [(_overlap(one, other), i, j) for i, one in enumerate(given) for j, other in enumerate(expected)]
-    matched: dict[int, int] = {}
-    total = 0.0
-    for overlap, i, j in sorted(pairs, reverse=True):
-        if overlap and i not in matched and j not in matched.values():
-            matched[i], total = j, total + overlap
+    """They are matched one to one, for the most overlap. One that is missing or extra counts as 0."""
+    from scipy.optimize import linear_sum_assignment
+
+    overlaps = np.array([[_overlap(one, other) for other in expected] for one in given])
+    overlaps = overlaps.reshape(len(given), len(expected))
+    total = float(overlaps[linear_sum_assignment(overlaps, maximize=True)].sum())
     return total / max(len(given), len(expected))
 
 

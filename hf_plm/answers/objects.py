@@ -39,7 +39,7 @@ def truths_of(row: Expected) -> list[Truth] | None:
     if annotation.kind != LabelKind.OBJECTS:
         listed = _listed(row.answers[0])
         return None if listed is None else [Truth(one.label, one.region, "") for one in listed]
-    reasons = [""] * (len(annotation.labels) - len(annotation.left_out)) + list(annotation.left_out)
+    reasons = annotation.reasons_left_out(len(annotation.labels))
     objects = zip(annotation.labels, annotation.corners, reasons, strict=True)
     return [Truth(label, Region(*corners), why) for label, corners, why in objects]
 

@@ -13,11 +13,14 @@ from hf_plm.errors import DataError, escape
 from hf_plm.generation.dialogue import Chat
 from hf_plm.generation.engine import Engine
 from hf_plm.generation.sampling import Sampling
+from hf_plm.log import get_logger
 from hf_plm.models.configured import load_for_inference, load_processor
 from hf_plm.models.devices import default_device, dtype_of, inference
 from hf_plm.models.quantization import require_bitsandbytes
 from hf_plm.reports.console import print_details
 from hf_plm.rows.parser import ParseOptions, RowParser
+
+logger = get_logger(__name__)
 
 _RESET, _EXIT = "/reset", "/exit"
 
@@ -61,7 +64,8 @@ def open_chat(
             error.remedy = "Give images with --image, and a video with --video."
         raise
     model = load_for_inference(config, processor, device)
-    sampling = Sampling.from_options(model, config.max_new_tokens, 1, config.sampling_options(), config.json_schema)
+    max_new_tokens = config.max_new_tokens or processor.task_defaults.max_new_tokens
+    sampling = Sampling.from_options(model, max_new_tokens, 1, config.sampling_options(), config.json_schema)
     text = processor.task_defaults.system if config.system is None else config.system
     engine = Engine(
         model, processor, sampling, compile=config.compile, likelihood=config.likelihood, classes=config.classes or ()
@@ -83,6 +87,8 @@ def open_chat(
         completion = chat.ask(question, show)
         print(flush=True)
         print_details(completion.details)
+        if completion.stop_reason == "length":
+            logger.warning("The answer reached max_new_tokens, %s.", max_new_tokens)
 
     with inference(model, dtype_of(config.precision)):
         yield say

@@ -113,8 +113,10 @@ def _read(config: EvaluateConfig, processor: PLMProcessor, scorers: list[Scorer]
     used = [name for scorer in scorers for name in scorer.columns] + [config.group_by or ""]
     options = ReadOptions.from_config(config, kind).using(filter(None, used))
     options = replace(options, teaches=bool(config.eval_share))  # A share is taken of the rows that training takes.
-    if "data" in config.given:  # A run's own rows are read as it read them.
+    if "data" in config.given or not config.run:
         options = options.asking_as(processor.task_defaults)
+    else:  # A run's own rows are read as it read them.
+        options = options.teaching_as(task_defaults_in(config.run))
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     rows = load_eval_rows(config, sources, processor, options, rejects_beside(config.predictions), rows_of_run)
     require_columns(scorers, rows.examples)
@@ -145,7 +147,8 @@ def _engine(
         layout=layout,
         feature_cache=cache,
         likelihood=config.likelihood,
-        classes=config.classes or Labels.of(examples).classes_beside(trained),
+        classes=config.classes or (),
+        known_classes=Labels.of(examples).classes_beside(trained),
     )
 
 

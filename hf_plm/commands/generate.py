@@ -25,11 +25,11 @@ from hf_plm.extras.masked_lm import is_masked_model, load_masked_model, load_mas
 from hf_plm.generation.engine import Engine
 from hf_plm.generation.sampling import Completion, Sampling
 from hf_plm.log import get_logger, say
-from hf_plm.models.configured import load_processor
 from hf_plm.models.devices import default_device, dtype_of, inference
 from hf_plm.models.families import family_of
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example, is_example
+from hf_plm.processor.folder import task_defaults_in
 from hf_plm.processor.in_memory import as_file
 from hf_plm.processor.processor import own_processor
 from hf_plm.ranks import ParallelLayout
@@ -47,7 +47,7 @@ def generate(
     questions: Sequence[Any],
     *,
     batch_size: int = 8,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = None,
     media_root: PathLike | None = None,
     columns: Mapping[str, str] | None = None,
     ignore_columns: Sequence[str] = (),
@@ -73,7 +73,8 @@ def generate(
             Each a string, a list of messages, a row in any known format or a prepared example. A row's last answer, if
             it has one, is left out of its prompt. A bare list of messages is one question.
         batch_size (`int`, *optional*, defaults to 8): The most questions answered at once.
-        max_new_tokens (`int`, *optional*, defaults to 256): The longest answer.
+        max_new_tokens (`int`, *optional*):
+            The longest answer; by default, 256, or room for the longest one that the model was trained on.
         media_root (`str` or `os.PathLike`, *optional*): Where media paths start; by default, the working folder.
         columns (`dict[str, str]`, *optional*): As in `read_conversations`.
         ignore_columns (`list[str]`, *optional*): As in `read_conversations`.
@@ -113,6 +114,8 @@ def generate(
         raise UsageError("questions is one question. Put it in a list.")
     require_classes(classes)
     family_of(model).require_tokens_of(own_processor(processor, "generate").image_layout)
+    if max_new_tokens is None:
+        max_new_tokens = processor.task_defaults.max_new_tokens
     sampling = Sampling.from_options(
         model, max_new_tokens, batch_size, options, None if json_schema is None else read_schema(json_schema)
     )
@@ -128,7 +131,6 @@ def generate(
     prompts: list[Any] = _prompts(processor, questions, reading)
     if seed is None:
         seed = int(torch.randint(2**62, ())) if options.get("do_sample") else 0
-    classes = classes or Labels.of(prompts).classes_beside(processor.task_defaults.classes)
     engine = Engine(
         model,
         processor,
@@ -138,6 +140,7 @@ def generate(
         compile=compile,
         likelihood=likelihood,
         classes=classes,
+        known_classes=Labels.of(prompts).classes_beside(processor.task_defaults.classes),
     )
     answers = []
     with inference(model):
@@ -187,7 +190,7 @@ def run(config: GenerateConfig) -> int:
     if is_classifier(source):
         _classify(config, source)
         return 0
-    prompt = load_processor(config).task_defaults.prompt if config.prompt is None else config.prompt
+    prompt = task_defaults_in(source).prompt if config.prompt is None else config.prompt
     question, annotation = question_about(bool(config.video), prompt, config.caption)
     with open_chat(config, question, annotation) as ask:
         ask(question)

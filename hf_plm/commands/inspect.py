@@ -32,8 +32,10 @@ def run(config: InspectConfig) -> int:
     output = OutputFile("html", config.html, config) if config.html else None
     if output:
         output.require_free_for(_PAGE)
+    processor = processor_for_reports(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
-    processor, rows = processor_for_reports(config), read_rows(sources, options)
+    options = options.teaching_as(processor.task_defaults)
+    rows = read_rows(sources, options)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())
     warn_of_unused_keys(rows)

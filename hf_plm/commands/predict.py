@@ -44,6 +44,7 @@ from hf_plm.models.quantization import require_bitsandbytes
 from hf_plm.models.weights import weights_fingerprint
 from hf_plm.processes import is_main_process
 from hf_plm.processor import PLMProcessor
+from hf_plm.processor.folder import task_defaults_in
 from hf_plm.ranks import ParallelLayout, main_process_first, on_first_rank, require_same_on_all_ranks
 from hf_plm.rows.media import kind_of
 from hf_plm.rows.prompts import question_about
@@ -88,7 +89,8 @@ def _predict(config: GenerateConfig, predictions: PredictionsFile) -> None:
     is_main = accelerator.is_main_process
     rejects = rejects_beside(config.predictions)
     with main_process_first(accelerator):
-        open_job = _classifying if is_classifier(required(config.model, "model")) else _answering
+        open_job = _classifying if is_classifier(source := required(config.model, "model")) else _answering
+        config = config.with_defaults(max_new_tokens=task_defaults_in(source).max_new_tokens)
         model, processor, identities, answer = open_job(
             config, accelerator.device, parallel_layout(accelerator, config)
         )
@@ -130,7 +132,11 @@ def _answering(config: GenerateConfig, device: torch.device, layout: ParallelLay
     examples = _read(config, processor)
     model = load_for_inference(config, processor, device)
     sampling = Sampling.from_options(
-        model, config.max_new_tokens, config.batch_size, config.sampling_options(), config.json_schema
+        model,
+        required(config.max_new_tokens, "max_new_tokens"),
+        config.batch_size,
+        config.sampling_options(),
+        config.json_schema,
     )
     engine = Engine(
         model,
@@ -140,7 +146,8 @@ def _answering(config: GenerateConfig, device: torch.device, layout: ParallelLay
         compile=config.compile,
         layout=layout,
         likelihood=config.likelihood,
-        classes=config.classes or Labels.of(examples).classes_beside(processor.task_defaults.classes),
+        classes=config.classes or (),
+        known_classes=Labels.of(examples).classes_beside(processor.task_defaults.classes),
     )
 
     def answer(rows: list[int], keys: list[str]) -> Iterator[AnsweredBatch]:

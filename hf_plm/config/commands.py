@@ -56,7 +56,9 @@ class ChatConfig(SchemaConfig, PrecisionConfig, ModelConfig):
     start_time: NonNegativeFloat | None = setting(None, "Where the video's clip starts, in seconds.", unset="its start")
     end_time: NonNegativeFloat | None = setting(None, "Where the clip ends, in seconds.", unset="the video's end")
     system: str | None = setting(None, "The system text; with data, for rows that have none.", unset="the model's")
-    max_new_tokens: Count = setting(256, "The most tokens in a generated answer.")
+    max_new_tokens: Count | None = setting(
+        None, "The most tokens in a generated answer.", unset="256, or room for the model's longest training answer"
+    )
     temperature: NonNegativeFloat = setting(0.0, "The sampling temperature; 0 is greedy decoding.")
     seed: Seed = setting(0, "The seed for sampling.")
 

@@ -2,9 +2,9 @@
 
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 CAPTION_FIELD = "{caption}"
 """In a prompt, it stands for the row's description of what is to be found."""
@@ -25,7 +25,7 @@ class Annotation(NamedTuple):
     """It changes no token. It lets a reply be chosen among options, and be judged in the user's own units."""
 
     kind: str = ""  # a `LabelKind`, if the row's answer is of one
-    template: str = ""  # the prompt that the row's caption was put into
+    template: str = ""  # the prompt that the row's caption, or its question and options, were put into
     options: Sequence[str] = ()  # the row's own or, once it is answered, all the classes
     labels: Sequence[str] = ()  # its class, or that of each of its regions
     left_out: Sequence[str] = ()  # why each of the last regions is not taught: `CROWD` or `DIFFICULT`
@@ -36,6 +36,10 @@ class Annotation(NamedTuple):
     corners: Sequence[Sequence[float]] = ()  # of each region, in thousandths that are not cut to three digits
     seconds: Sequence[Sequence[Sequence[float]]] = ()  # the intervals of each accepted answer
     clip: Sequence[float | None] = ()  # its video's `start_time` and `end_time`, which a stored `Visual` lacks
+
+    def reasons_left_out(self, num_regions: int) -> list[str]:
+        """One for each region, which is empty if it is taught."""
+        return [""] * (num_regions - len(self.left_out)) + list(self.left_out)
 
     @staticmethod
     def from_json(text: str | None) -> "Annotation":
@@ -62,3 +66,12 @@ class TaskDefaults(NamedTuple):
     system: str | None = None  # if only some rows had it, so that it is not the tokenizer's default
     kind: str = ""  # the `LabelKind` of all the rows
     classes: Sequence[str] = ()
+    max_new_tokens: int = 256  # or more, if the rows' answers need it
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any]) -> "TaskDefaults":
+        task = TaskDefaults(**record)
+        return task._replace(classes=tuple(task.classes))
+
+
+NO_TASK = TaskDefaults()

@@ -5,11 +5,14 @@ from dataclasses import replace
 from itertools import islice
 
 from hf_plm.cache import record_warnings
-from hf_plm.config.shared import DataConfig
+from hf_plm.config.commands import CheckConfig, PrepareConfig
+from hf_plm.config.train import EvaluateConfig, TrainConfig
+from hf_plm.core.annotation import NO_TASK
 from hf_plm.core.conversation import RowKind
 from hf_plm.data.conversations import RecordParser
 from hf_plm.errors import DataError
 from hf_plm.log import get_logger
+from hf_plm.processor.folder import task_defaults_in
 from hf_plm.sources.options import ReadOptions
 from hf_plm.sources.shards import list_shards
 from hf_plm.sources.spec import parse_sources
@@ -20,23 +23,25 @@ logger = get_logger(__name__)
 _ROWS_LOOKED_AT = 8
 
 
-def held_out_split(config: DataConfig) -> str | None:
+def held_out_split(config: CheckConfig | PrepareConfig | EvaluateConfig | TrainConfig) -> str | None:
     """None if `split` is set, and for rows with questions of their own, whose other splits are often for other ends."""
     if config.split or config.data is None:
         return None
     sources = parse_sources(config.data, config.datasets_yaml)
-    if len(sources) > 1 or not (sources[0].path or isinstance(sources[0].data, dict)):
+    if not (sources[0].path or isinstance(sources[0].data, dict)):
         return None
     options = ReadOptions.from_config(config, RowKind.ANSWERS)
 
-    def has_labels(split: str) -> bool:
-        own = replace(options, split=split)
+    def has_labels(split: str | None) -> bool:
+        own = replace(options, split=split).teaching_as(task_defaults_in(config.model) if config.model else NO_TASK)
         rows = RecordParser(own).parse_shards(list_shards(sources, own, streaming=True))
         return any(not isinstance(row, DataError) and row.is_label for row in islice(rows, _ROWS_LOOKED_AT))
 
     with record_warnings(quiet=True), suppress(DataError):  # Both come again when the rows are read.
-        splits = {name for shard in list_shards(sources, options, streaming=True) for name in shard.splits}
-        candidates = [name for name in HELD_OUT_SPLITS if name in splits and TRAIN in splits]
+        of_each = [
+            {name for shard in list_shards([one], options, streaming=True) for name in shard.splits} for one in sources
+        ]
+        candidates = [name for name in HELD_OUT_SPLITS if all({name, TRAIN} <= splits for splits in of_each)]
         for split in candidates:
             try:
                 if has_labels(split):
@@ -46,4 +51,6 @@ def held_out_split(config: DataConfig) -> str | None:
                     return split
         if candidates and has_labels(TRAIN):
             logger.warning("No labels were found for the split %s, so none is held out.", candidates[0])
+        elif any(TRAIN in splits and splits & {*HELD_OUT_SPLITS} for splits in of_each) and has_labels(None):
+            logger.warning("The sources have no held-out split of one name, so their train splits alone are read.")
     return None

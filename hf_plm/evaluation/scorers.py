@@ -111,10 +111,15 @@ def expected_in(rows: Iterable[Row], processor: PLMProcessor) -> Iterator[Expect
 
 
 def room_for_answers(rows: Iterable[Row], processor: PLMProcessor) -> int:
-    """The default of `max_new_tokens`. A reply that is as good as the longest answer may be a little longer."""
+    """The default of `max_new_tokens`."""
     answers = (answer for row in expected_in(rows, processor) for answer in row.answers)
     longest = max((len(processor.tokenizer.encoder.encode(answer)) for answer in answers), default=0)
-    return max(LEAST_NEW_TOKENS, longest + longest // 4 + 1)
+    return room_for(longest)
+
+
+def room_for(answer_tokens: int) -> int:
+    """A reply that is as good as an answer may be a little longer."""
+    return max(LEAST_NEW_TOKENS, answer_tokens + answer_tokens // 4 + 1)
 
 
 def require_columns(scorers: Sequence[Scorer], rows: Dataset | Iterable[str | None], which: str = "no row") -> None:

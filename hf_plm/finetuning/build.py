@@ -53,11 +53,11 @@ def build_conversation_task(
     if model is None or processor is None:
         processor = load_processor(as_it_began(context), for_weights=True)
     else:
-        processor = replace(processor, **config.processor_settings())
+        processor = processor.with_settings(config.processor_settings())
         family_of(model).require_inputs(processor.image_layout)
         set_stop_tokens(model, processor)
     if processor.overflow == "refuse" and not config.overflow and (overflow := context.conventions.default_overflow):
-        processor = replace(processor, overflow=overflow)
+        processor = processor.with_settings({"overflow": overflow})
 
     data = ConversationData(context, processor, [name for scorer in (*rewards, *metrics) for name in scorer.columns])
     for scorers, rows in ((rewards, data.rows), (metrics, data.eval_rows)):

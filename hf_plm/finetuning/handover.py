@@ -1,18 +1,17 @@
 """The processor that a run saves: the one that it trains with, with defaults that suit its rows."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from datasets import Dataset, concatenate_datasets
 
-from hf_plm.config.train import TrainConfig
-from hf_plm.core.annotation import TaskDefaults
+from hf_plm.core.conversation import RowKind
 from hf_plm.data.prepared import PromptReader, StaleSystemText, StoredRow, stored_rows
 from hf_plm.errors import UsageError, quoted
 from hf_plm.finetuning.data import ConversationData
-from hf_plm.finetuning.stock_processor import closest_stock_settings
+from hf_plm.finetuning.remembered import remembering, with_shared_system
 from hf_plm.finetuning.survey import Survey, survey_rows, survey_stream
-from hf_plm.log import get_logger
+from hf_plm.log import get_logger, say
+from hf_plm.objectives.registry import objective_named
 from hf_plm.processor import PLMProcessor
 from hf_plm.training.context import TaskContext
 
@@ -27,45 +26,35 @@ class Handover(NamedTuple):
 
 def hand_over(context: TaskContext, processor: PLMProcessor, data: ConversationData) -> Handover:
     """Training rows keep their tokens, as none of them uses a default that changes. So do stored fingerprints."""
-    survey, saved, eval_rows = Survey(), processor, data.eval_rows
+    config, survey, eval_rows = data.config, Survey(), data.eval_rows
     if data.rows is not None:
         survey = survey_rows(data.rows, processor)
     elif data.stream:
         survey = survey_stream(data.stream, processor)
 
-    if survey.system not in (None, processor.encoding_settings["system_text"]):
-        obstacle = "" if survey.is_whole else f"only the stream's first {survey.rows:,} rows are known to share it"
-        with_system = replace(processor, tokenizer=processor.tokenizer.with_default_system(survey.system))
-        try:
-            if not obstacle:
-                saved, eval_rows = with_system, _held_out_rows(data, processor, with_system)
-        except StaleSystemText as error:
-            if context.opening.checkpoint is None:
-                raise UsageError(
-                    f"The training rows' system text, {quoted(survey.system)}, becomes the model's default, and "
-                    f"held-out rows that have none must get it too. But {error}"
-                ) from None
-            obstacle = "the prepared held-out rows hold another"  # A run that has begun can no longer change them.
-        if obstacle:
-            logger.warning(
-                "The system text %s will not be the saved model's default, as %s. Give it with each question, or open "
-                "the processor with default_system set to it.",
-                quoted(survey.system),
-                obstacle,
-            )
-    saved = saved.with_stock_settings(closest_stock_settings(processor, survey))
-    saved.task_defaults = _task_defaults(context.config, survey, saved)
+    saved = with_shared_system(processor, survey)
+    try:
+        if saved is not processor:
+            eval_rows = _held_out_rows(data, processor, saved)
+    except StaleSystemText as error:
+        if context.opening.checkpoint is None:
+            raise UsageError(
+                f"The training rows' system text, {quoted(survey.system)}, becomes the model's default, and "
+                f"held-out rows that have none must get it too. But {error}"
+            ) from None
+        saved = processor  # A run that has begun can no longer change those rows.
+        logger.warning(
+            "The system text %s will not be the saved model's default, as the prepared held-out rows hold another. "
+            "Give it with each question, or open the processor with default_system set to it.",
+            quoted(survey.system),
+        )
+    aligns = objective_named(config.objective).rows is not RowKind.ANSWERS
+    saved = remembering(saved, survey, data.rows, config.prompt, config.system, aligns)
+    if config.rewards and (config.max_new_tokens or 0) > saved.task_defaults.max_new_tokens:
+        saved.task_defaults = saved.task_defaults._replace(max_new_tokens=config.max_new_tokens or 0)
+    if config.prompt is None and survey.asks(own := processor.task_defaults.prompt):
+        say(f"The rows are asked the model's own question, {quoted(own)}.")
     return Handover(saved, survey, eval_rows)
-
-
-def _task_defaults(config: TrainConfig, survey: Survey, saved: PLMProcessor) -> TaskDefaults:
-    labels = survey.labels
-    return TaskDefaults(
-        prompt=labels.template or config.prompt or survey.shared_question,
-        system=None if config.system == saved.encoding_settings["system_text"] else config.system,
-        kind=labels.kind,
-        classes=sorted(labels.classes) if survey.is_whole else (),  # To choose among only some would be wrong.
-    )
 
 
 def _held_out_rows(data: ConversationData, old: PLMProcessor, new: PLMProcessor) -> Dataset | None:

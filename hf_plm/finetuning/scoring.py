@@ -82,7 +82,7 @@ class HeldOutAnswers:
             layout=replace(layout, accumulation=1, num_workers=layout.num_workers if self._is_scored else 0),
             feature_cache=feature_cache,
             likelihood=config.likelihood and not run.rewards,  # A reward must see what the model would write.
-            classes=Labels.of(rows).classes_beside(classes),
+            known_classes=Labels.of(rows).classes_beside(classes),
         )
 
     def __call__(self, evaluator: Evaluator, inference: InferenceMode, steps_done: int) -> Report:

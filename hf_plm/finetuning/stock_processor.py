@@ -42,7 +42,7 @@ messages = [{{"role": "user", "content": content}}]
 inputs = processor.apply_chat_template(
     messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"{options}
 ).to(model.device, model.dtype)
-output = model.generate(**inputs, max_new_tokens=32, do_sample=False)
+output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False)
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```"""
 _ANY_QUESTION, _ANY_SIZE = "What is this?", (640, 480)
@@ -105,6 +105,7 @@ def _snippet(processor: PLMProcessor, survey: Survey, name: str) -> str:
         name=name,
         processor="PLMProcessor" if needs_ours else "AutoProcessor",
         media="".join(media),
+        max_new_tokens=processor.task_defaults.max_new_tokens,
         content=", ".join(parts),
         options="" if needs_ours else "".join(f",\n    {one}" for one in arguments),
     )

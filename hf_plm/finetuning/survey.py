@@ -1,14 +1,17 @@
 """What a run's training rows have in common: a system text, a question, and the way in which their media are cut."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 import numpy as np
+import pyarrow.compute as pc
 from datasets import Dataset
 
+from hf_plm.core.conversation import IGNORE_INDEX
 from hf_plm.data.conversations import RecordParser
 from hf_plm.data.labels import Labels
 from hf_plm.data.prepared import PromptReader, stored_rows
@@ -16,11 +19,12 @@ from hf_plm.data.stream import Cursor, InfiniteSources
 from hf_plm.errors import DataError, UsageError
 from hf_plm.media.geometry import Grid
 from hf_plm.processor import PLMProcessor
-from hf_plm.processor.example import MEDIA_COLUMN, Example
+from hf_plm.processor.example import MEDIA_COLUMN, Example, Row
 
 # How far each source of a stream is read, in rows: a sample, or further while its rows share a prompt.
 _SAMPLE, _FURTHEST = 256, 20_000
 _SLOW_ROW = 20  # A row with a video, or one that may need a download, counts as so many.
+_PLACES_AND_SPACES = re.compile(r"<image>|<video>|\s")
 
 ImageCut = tuple[tuple[int, int], Grid | None]
 """An image's size, and its tiles beside the thumbnail."""
@@ -39,7 +43,22 @@ class Survey:
     tiled_images: Counter[ImageCut] = field(default_factory=Counter)  # all that the settings for tiles apply to
     videos: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by frames, and whether none was left out
     labels: Labels = field(default_factory=Labels)
+    longest_answer: int = 0  # in tokens
     _first_media: str = ""
+    _first_data: bytes | None = None
+
+    def add_example(self, reader: PromptReader, example: Example) -> None:
+        stored = example.to_row()[MEDIA_COLUMN]
+        self.add(reader, example.input_ids, stored["media"])
+        self.labels.add(example.annotation)
+        self.add_answers(np.asarray(example.labels))
+        self._first_data = stored["data"] if self._first_data is None else self._first_data
+        self.has_different_media |= stored["data"] != self._first_data
+
+    def add_answers(self, labels: np.ndarray) -> None:
+        """Those of one row or of several, end to end."""
+        unlabelled = np.flatnonzero(np.r_[True, labels == IGNORE_INDEX, True])
+        self.longest_answer = max(self.longest_answer, int(np.diff(unlabelled).max()) - 1)
 
     def add(self, reader: PromptReader, ids: Sequence[int] | np.ndarray, media_json: str) -> None:
         media, is_first = json.loads(media_json), not self.rows
@@ -67,6 +86,11 @@ class Survey:
         texts = next(iter(self.questions.values()), ()) if self.has_different_media else ()
         return "".join(texts).strip() or None
 
+    def asks(self, prompt: str | None) -> bool:
+        """Whether that is the `shared_question`, but for the places of its media."""
+        shared = self.shared_question
+        return bool(prompt and shared) and _PLACES_AND_SPACES.sub("", prompt or "") == "".join((shared or "").split())
+
     @property
     def rows_of_several(self) -> int:
         """Those in which an image stands beside other media, and so is one tile."""
@@ -75,12 +99,18 @@ class Survey:
         return sum(rows for kinds, rows in self.kinds.items() if len(kinds) > 1 and "image" in kinds)
 
 
-def survey_rows(rows: Dataset, processor: PLMProcessor) -> Survey:
+def survey_rows(rows: Sequence[Row | Example], processor: PLMProcessor) -> Survey:
     survey, reader = Survey(processor.image_layout.tiles_several), PromptReader(processor)
+    if not isinstance(rows, Dataset):
+        for example in map(Example.from_row, rows):
+            survey.add_example(reader, example)
+        return survey
     survey.labels = Labels.of(rows)
     for row in stored_rows(rows):
         if len(row.ids) > 1:  # Any other stands in for a row that a resumed run has lost.
             survey.add(reader, row.ids, row.media)
+    for batch in rows.select_columns("labels").with_format("arrow").iter(_SAMPLE):
+        survey.add_answers(pc.list_flatten(batch["labels"]).to_numpy())
     if survey.questions and not survey.has_different_media:  # Embedded images may agree in name, size and length.
         embedded = (row[MEDIA_COLUMN]["data"] for row in rows.select_columns(MEDIA_COLUMN))
         first = next(embedded)
@@ -90,7 +120,7 @@ def survey_rows(rows: Dataset, processor: PLMProcessor) -> Survey:
 
 def survey_stream(stream: InfiniteSources, processor: PLMProcessor) -> Survey:
     survey, reader = Survey(processor.image_layout.tiles_several), PromptReader(processor)
-    default_system, first_data = processor.encoding_settings["system_text"], None
+    default_system = processor.encoding_settings["system_text"]
     may_download = stream.may_download or stream.options.allow_urls
     try:
         for source in range(len(stream.weights)):
@@ -102,11 +132,7 @@ def survey_stream(stream: InfiniteSources, processor: PLMProcessor) -> Survey:
                 visuals = () if isinstance(example, DataError) else example.visuals
                 work += _SLOW_ROW if may_download or any(visual.frames for visual in visuals) else 1
                 if isinstance(example, Example):
-                    stored = example.to_row()[MEDIA_COLUMN]
-                    survey.add(reader, example.input_ids, stored["media"])
-                    survey.labels.add(example.annotation)
-                    first_data = stored["data"] if first_data is None else first_data
-                    survey.has_different_media |= stored["data"] != first_data
+                    survey.add_example(reader, example)
     except UsageError:  # A broken file is for training to report, if it gets that far.
         survey.is_whole = False
     return survey

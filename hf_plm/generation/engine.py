@@ -95,7 +95,8 @@ class Engine:
     layout: ParallelLayout = field(default_factory=ParallelLayout)
     feature_cache: FeatureCache | None = None
     likelihood: bool = False  # Choose among classes and options, unless the sampling asks for something else.
-    classes: Sequence[str] = ()  # by default, those that the model was trained on
+    classes: Sequence[str] = ()  # Those that the user named serve every row that has no answer, too.
+    known_classes: Sequence[str] = ()  # of the data; by default, those that the model was trained on
 
     def __post_init__(self) -> None:
         self.ending, schema = AnswerEnd(self.processor), self.sampling.json_schema
@@ -178,7 +179,9 @@ class Engine:
             }
             annotation = annotation._replace(kind=task.kind) if suits.get(task.kind) else annotation
         if annotation.kind == LabelKind.CLASS or (self.classes and not (annotation.kind or prompt.answers)):
-            annotation = annotation._replace(kind=LabelKind.CLASS, options=self.classes or task.classes)
+            annotation = annotation._replace(
+                kind=LabelKind.CLASS, options=self.classes or self.known_classes or task.classes
+            )
         return replace(prompt, annotation=annotation)
 
     def spellings(self, prompt: Example) -> Sequence[Spelling]:

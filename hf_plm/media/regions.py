@@ -13,7 +13,7 @@ from hf_plm.media.box_formats import SWIFT_FORMATS, Size, to_xywh
 BOX_TAG = re.compile(r"<\|bbox([0-9]{1,9})\|>")
 SIDE = 1000  # of any image, in the model's units
 _NUMBER = r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*"
-_BOX = re.compile(rf"\[{','.join([_NUMBER] * 4)}\]")
+FOUR_NUMBERS, TWO_NUMBERS = (re.compile(rf"\[{','.join([_NUMBER] * count)}\]") for count in (4, 2))
 
 
 class Region(NamedTuple):
@@ -34,7 +34,7 @@ class Region(NamedTuple):
     @staticmethod
     def find(text: str) -> "Region | None":
         """The first `[x1,y1,x2,y2]` in the text."""
-        match = _BOX.search(text)
+        match = FOUR_NUMBERS.search(text)
         return Region(*map(float, match.groups())) if match else None
 
     def as_text(self) -> str:

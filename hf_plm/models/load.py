@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from hf_plm.errors import UsageError, quoted
 from hf_plm.families.family import ModelFamily
 from hf_plm.formats import model_as_trained
-from hf_plm.hub import HUB_OPTIONS, HubOptions, read_json
+from hf_plm.hub import HubOptions, hub_options_in, read_json, without_hub_options
 from hf_plm.log import get_logger
 from hf_plm.models.adapters import attach_adapter
 from hf_plm.models.bases import Base, find_base, require_same_weights
@@ -62,7 +62,7 @@ def load_stored(
     source: str, *, dtype: torch.dtype | str, pooling_ratio: int | None = None, **options: Any
 ) -> PreTrainedModel:
     """The weights at that very place, as an adapter or a run that began on them needs them."""
-    hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
+    hub_options = hub_options_in(options)
     if family := _family_in(source, hub_options):
         overrides, folder = family.config_overrides(pooling_ratio), Path(source, options.get("subfolder") or "")
         if is_sharded_checkpoint(folder):
@@ -81,7 +81,7 @@ def load_stored(
         if family.native_config(source, hub_options):
             config, weights = family.native_weights(source, hub_options)
             config.update(family.config_overrides(pooling_ratio))
-            options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
+            options = without_hub_options(options)
             model = family.model_class.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, **options)
             model.config.name_or_path = model.name_or_path = source
             return model
@@ -96,9 +96,7 @@ def load_base(base: Base, adapter: str, dtype: torch.dtype | str, **options: Any
     if base.needs_rounding:
         require_bitsandbytes(f"{adapter} was trained on 4-bit weights, and so")
         # They were quantised in the dtype that they are stored in. Loaded so, they stay in their files.
-        stored = load_stored(
-            base.source, dtype="auto", **{name: options[name] for name in HUB_OPTIONS if name in options}
-        )
+        stored = load_stored(base.source, dtype="auto", **hub_options_in(options))
         for name, layer in quantizable_layers(stored).items():
             weight = model.get_submodule(name).weight
             weight.data = rounded_weight(layer, weight.device).to(weight)
@@ -110,7 +108,7 @@ def _load_sharded(
 ) -> PreTrainedModel:
     config = family.model_class.config_class.from_pretrained(folder)
     config.update(overrides)
-    options = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
+    options = without_hub_options(options)
     weights = read_sharded_weights(folder, dtype if isinstance(dtype, torch.dtype) else torch.float32)
     model = load_strictly(family.model_class, str(folder), weights=weights, config=config, dtype=dtype, **options)
     model.generation_config = GenerationConfig.from_pretrained(folder)

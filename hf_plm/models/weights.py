@@ -11,8 +11,16 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from transformers.utils import logging
 
 from hf_plm.errors import UsageError, quoted, tensor_mismatch
-from hf_plm.hub import HUB_OPTIONS, NO_OPTIONS, HubOptions, cache_only_in_outage, find_file, read_json
+from hf_plm.hub import (
+    NO_OPTIONS,
+    HubOptions,
+    cache_only_in_outage,
+    find_file,
+    hub_options_in,
+    read_json,
+)
 from hf_plm.model_config import keep_older_rotary_keys
+from hf_plm.run_folder import ADAPTER_CONFIG_FILE
 from hf_plm.storage import JsonDict
 
 _VALUES_PER_TENSOR = 64
@@ -40,7 +48,7 @@ def plain_adapter_folder(source: str, hub_options: HubOptions = NO_OPTIONS) -> s
 
 
 def _plain_adapter_config(source: str, hub_options: HubOptions) -> JsonDict:
-    adapter = read_json(source, "adapter_config.json", hub_options) or {}
+    adapter = read_json(source, ADAPTER_CONFIG_FILE, hub_options) or {}
     for key in _ADAPTER_KEYS:
         if adapter.get(key):
             raise _refusal(f"The adapter_config.json of {source}", key, adapter[key], "Use a plain LoRA adapter.")
@@ -98,7 +106,7 @@ def load_strictly(
     Extra tensors are an error too, unless `optional` is given: then they are allowed, and names that hold one of its
     words may be missing or of another shape. `weights` are loaded in place of the source's files.
     """
-    hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
+    hub_options = hub_options_in(options)
     require_plain_model(source, hub_options)
     # transformers takes a failure to fetch one of these files for its absence.
     if hasattr(model_class, "generate"):

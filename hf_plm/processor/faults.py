@@ -10,7 +10,7 @@ from hf_plm.core.conversation import Conversation, Media, Message
 from hf_plm.errors import OTHER_BOX_FORMAT, OTHER_UNITS, DataError, plural, quoted
 from hf_plm.media.box_formats import SWIFT_FORMATS, Size, box_fault, fitting_formats, is_in_pixels, looks_like_fractions
 from hf_plm.media.images import several_pages
-from hf_plm.media.regions import BOX_TAG, FrameBoxes, RowRegions
+from hf_plm.media.regions import BOX_TAG, FOUR_NUMBERS, TWO_NUMBERS, FrameBoxes, RowRegions
 from hf_plm.media.visuals import Header, Visual
 from hf_plm.tokenizer.layout import Turn
 
@@ -25,8 +25,6 @@ _POINTS = re.compile(
 )
 _OPENING_TOKEN = re.compile(r"^<\|(image|video)\|>")  # as the chat template writes media
 _PIXELS, _SECONDS = re.compile(r"\bpixels?\b|\bpx\b", re.IGNORECASE), re.compile(r"\bsec(ond)?s\b", re.IGNORECASE)
-_NUMBER = r"\s*([0-9]{1,12}(?:\.[0-9]+)?)\s*"
-_FOUR_NUMBERS, _TWO_NUMBERS = (re.compile(rf"\[{','.join([_NUMBER] * count)}\]") for count in (4, 2))
 # Annotations often end a little after their video does.
 _SLACK_SECONDS, _SLACK_SHARE, _SLACK_FRAMES = 2, 0.1, 2
 _STRAY_BOX = "stray box"
@@ -169,7 +167,7 @@ def require_models_units(row: Conversation, answers: Iterable[str], visual: Visu
         if "[" not in text or RowRegions.from_json(row.regions).as_written:
             continue
         prompt = "\n".join([message.content for message in row.messages if message.role != "assistant"])
-        for match in () if _PIXELS.search(prompt) else _FOUR_NUMBERS.finditer(text):
+        for match in () if _PIXELS.search(prompt) else FOUR_NUMBERS.finditer(text):
             left, top, right, bottom = map(float, match.groups())
             if max(right, bottom) > 1000 and left < right <= width + 2 and top < bottom <= height + 2:
                 raise DataError(
@@ -178,7 +176,7 @@ def require_models_units(row: Conversation, answers: Iterable[str], visual: Visu
                     + _to_keep("pixels"),
                     cause=OTHER_UNITS,
                 )
-        for match in _TWO_NUMBERS.finditer(text) if visual.frames and not _SECONDS.search(prompt) else ():
+        for match in TWO_NUMBERS.finditer(text) if visual.frames and not _SECONDS.search(prompt) else ():
             start, end = map(float, match.groups())
             if start.is_integer() and end.is_integer():  # Past the video's end, they may be a point or a count.
                 is_seconds = len(visual.frames) < end <= seconds + _SLACK_SECONDS

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_plm.core.annotation import TaskDefaults
+from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.errors import UsageError, escape
 from hf_plm.families.layout import OWN_FILE, ImageLayout, StockSettings
 from hf_plm.families.plm.layout import PlmLayout, meta_settings
 from hf_plm.families.smolvlm.layout import SmolVlm2Layout, SmolVlmLayout
 from hf_plm.hub import HubOptions, MetaCheckpoint, find_file, find_meta_checkpoint, read_json
-from hf_plm.run_folder import require_finished
+from hf_plm.run_folder import ADAPTER_CONFIG_FILE, require_finished
 from hf_plm.storage import JsonDict, PathLike, read_record, write_record
 
 LAYOUTS: dict[str, type[ImageLayout]] = {one.model_type: one for one in (PlmLayout, SmolVlmLayout, SmolVlm2Layout)}
@@ -36,7 +36,7 @@ def require_supported(source: str, hub_options: HubOptions) -> None:
 
 def task_defaults_in(folder: str) -> TaskDefaults:
     own_file = find_file(folder, OWN_FILE)
-    return TaskDefaults(**read_record(own_file, FORMAT_VERSION).get("task", {})) if own_file else TaskDefaults()
+    return TaskDefaults.from_record(read_record(own_file, FORMAT_VERSION).get("task", {})) if own_file else NO_TASK
 
 
 def write_settings(
@@ -44,7 +44,7 @@ def write_settings(
 ) -> list[str]:
     files = layout.save_stock(cuts, str(folder))
     own = {name: settings[name] for name in (*_OWN_SETTINGS, *layout.unsaved_settings)}
-    if cuts == StockSettings.nearest(settings) and layout.tokenizer.default_system is None and not any(task):
+    if cuts == StockSettings.nearest(settings) and layout.tokenizer.default_system is None and task == NO_TASK:
         write_record(folder / OWN_FILE, 1, own)  # Whoever reads only version 1 reads this folder rightly.
     else:
         own |= {"max_tiles": settings["max_tiles"], "stock": cuts._asdict(), "task": task._asdict()}
@@ -73,7 +73,7 @@ def read_settings(source: str, hub_options: HubOptions) -> tuple[JsonDict, PathL
         return meta_settings(checkpoint), _TokenizerPath(checkpoint)
     require_finished(source)
     require_supported(source, hub_options)
-    if base := (read_json(source, "adapter_config.json", hub_options) or {}).get("base_model_name_or_path"):
+    if base := (read_json(source, ADAPTER_CONFIG_FILE, hub_options) or {}).get("base_model_name_or_path"):
         require_supported(base, hub_options)
     raise UsageError(
         f"{source} holds no processor (processor_config.json) of a supported model. Give a model's whole folder, or "

@@ -11,18 +11,18 @@ import torch
 import xxhash
 from transformers import BatchFeature, ProcessorMixin
 
-from hf_plm.core.annotation import TaskDefaults
+from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.core.conversation import OVERFLOWS, TILINGS
 from hf_plm.core.origin import Origin
 from hf_plm.errors import UsageError, require_at_least, require_choice
 from hf_plm.families.layout import ImageLayout, StockSettings
-from hf_plm.hub import HUB_OPTIONS
+from hf_plm.hub import hub_options_in, without_hub_options
 from hf_plm.media.images import empty_tiles, normalize
 from hf_plm.media.transforms import Transform
 from hf_plm.media.visuals import Visual
 from hf_plm.processor.calling import STOCK_SETTINGS, chat_ending, fold_chat, fold_texts, model_inputs, split_options
 from hf_plm.processor.encoder import Encoder
-from hf_plm.processor.example import EXAMPLE_SCHEMA, Example, Row
+from hf_plm.processor.example import ANNOTATION, EXAMPLE_SCHEMA, Example, Row
 from hf_plm.processor.folder import LAYOUTS, read_settings, write_settings
 from hf_plm.processor.in_memory import parse_batch
 from hf_plm.rows.parser import ParseOptions
@@ -93,7 +93,7 @@ class PLMProcessor(ProcessorMixin):
     model_input_names: ClassVar = ["input_ids", "attention_mask", "pixel_values"]
     # The settings, and `StockSettings` for them. It is no field, as it does not change what this class does.
     _stock = cast("tuple[JsonDict, StockSettings] | None", None)
-    task_defaults = TaskDefaults()  # no field either, for the same reason
+    task_defaults = NO_TASK  # no field either, for the same reason
 
     def __post_init__(self) -> None:
         if not isinstance(self.tokenizer, PLMTokenizer):
@@ -124,7 +124,7 @@ class PLMProcessor(ProcessorMixin):
         Returns:
             `PLMProcessor`
         """
-        hub_options = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+        hub_options, options = hub_options_in(options), without_hub_options(options)
         settings, tokenizer_source = read_settings(expand_user(source), hub_options)
         tokenizer_options = {
             name: options.pop(name) for name in list(options) if name in _TOKENIZER_OPTIONS or name.endswith("_token")
@@ -143,7 +143,7 @@ class PLMProcessor(ProcessorMixin):
             known = [*(item.name for item in fields(cls)), *STOCK_SETTINGS, *layout.stock_options]
             raise UsageError(f"PLMProcessor has no setting {unknown[0]}. It takes {', '.join(known)}.")
         stock = settings.pop("stock", None)
-        task_defaults = TaskDefaults(**settings.pop("task", {}))
+        task_defaults = TaskDefaults.from_record(settings.pop("task", {}))
         processor = cls(tokenizer, **settings | options)
         processor.task_defaults = task_defaults
         if stock and options.items() <= settings.items():
@@ -377,9 +377,11 @@ class PLMProcessor(ProcessorMixin):
         encoder = self.encoder()
         options = ParseOptions(
             columns=columns, ignore_columns=ignore_columns, box_format=box_format, prompt=prompt, system=system
-        )
+        ).teaching_as(self.task_defaults)
         rows = [encoder.encode(conversation).to_row() for conversation in parse_batch(batch, options, media_root)]
-        return {name: [row[name] for row in rows] for name in EXAMPLE_SCHEMA.names}
+        # Arrow takes a column's type from the first batch, so none may hold nulls alone.
+        annotations = [row[ANNOTATION] or "" for row in rows]
+        return {name: [row[name] for row in rows] for name in EXAMPLE_SCHEMA.names} | {ANNOTATION: annotations}
 
     def unfold(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
         """An example's ids and labels, with every image token written out."""

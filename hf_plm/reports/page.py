@@ -25,7 +25,7 @@ def _figure(preview: Preview, view: RowView, boxed: bool) -> dict[str, object]:
     regions = RowRegions.from_json(view.conversation.regions).in_image(size) if boxed else []
     annotation = Annotation.from_json(view.conversation.annotation)
     labels = list(annotation.labels) if annotation.kind == LabelKind.OBJECTS else list(map(str, range(len(regions))))
-    reasons = [""] * (len(labels) - len(annotation.left_out)) + list(annotation.left_out)
+    reasons = annotation.reasons_left_out(len(labels))
     tags = [frame_tag(visual, index) for index in range(len(visual.frames))]
     return {
         "images": list(zip(map(data_url, images), tags or [""], strict=True)),

@@ -58,14 +58,14 @@ def take_label(row: Fields, prompt: str | None, for_prompts: bool, media_root: s
         return Label()
     if row.find(*INTERVAL_COLUMNS) or len(row.find_all((*_FRAME_COLUMNS, "caption"))) > len(_FRAME_COLUMNS):
         return Label(_moments(row, prompt))
-    if "bbox" in row and row.find(*SENTENCE_COLUMNS) and not _has_video(row):
+    if "bbox" in row and row.find(*SENTENCE_COLUMNS) and not has_video(row):
         row.put("answer", "<|bbox0|>", "bbox")
         return Label(_asked_for(row, LabelKind.BOX, prompt))
     is_template = (
         CAPTION_FIELD in (prompt or "") or ("qid" in row and "vid" in row) or (prompt is None and "sentence" in row)
     )
     if for_prompts and is_template and row.find(*_DESCRIBING) and not row.find("question"):
-        return Label(_asked_for(row, LabelKind.MOMENTS if _has_video(row) else LabelKind.BOX, prompt))
+        return Label(_asked_for(row, LabelKind.MOMENTS if has_video(row) else LabelKind.BOX, prompt))
     if row.find(*CAPTIONS):
         return Label()
     if "objects" in row and lists_objects(row.peek("objects")):
@@ -80,7 +80,7 @@ def take_label(row: Fields, prompt: str | None, for_prompts: bool, media_root: s
     return Label()
 
 
-def _has_video(row: Fields) -> bool:
+def has_video(row: Fields) -> bool:
     return bool(row.find(*MEDIA_COLUMNS["video"])) or kind_of(row.peek("file_name")) == "video"
 
 

@@ -3,10 +3,10 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from hf_plm.core.annotation import Annotation, LabelKind
+from hf_plm.core.annotation import Annotation, LabelKind, TaskDefaults
 from hf_plm.core.conversation import BOX_FORMATS, CONVERSATION_COLUMNS, Conversation, Media, Message, Rejected
 from hf_plm.core.origin import NO_ORIGIN, Origin
 from hf_plm.errors import DataError, bad_value, first_few, plural, quoted, require_choice
@@ -30,11 +30,11 @@ from hf_plm.rows.fields import (
 )
 from hf_plm.rows.json_labels import Sidecar, fields_as_answer, is_json_label, unwrap_donut
 from hf_plm.rows.kto import marked_bad, marking_key
-from hf_plm.rows.labels import ID_COLUMNS, take_intervals, take_label
+from hf_plm.rows.labels import ID_COLUMNS, take_intervals
 from hf_plm.rows.media import as_media, match_media, media_list, refuse_misplaced_media
 from hf_plm.rows.messages import MediaPart, ParsedMessage, audio_error, with_clip
 from hf_plm.rows.paths import require_found
-from hf_plm.rows.prompts import is_caption, prompt_for, require_prompt_to_serve, with_system
+from hf_plm.rows.prompts import is_caption, label_and_prompt, require_prompt_to_serve, with_system
 from hf_plm.rows.row_columns import MediaReferences, RowColumns
 from hf_plm.rows.row_formats import (
     CAPTION,
@@ -66,11 +66,27 @@ class ParseOptions:
     system: str | None = None  # for rows that have no system text
     keep_columns: bool = False  # for scores and rewards
     lacks_features: bool = False  # The rows may have left a dataset, and their classes' names with it.
+    from_model: Sequence[str] = ()  # the settings that the user left to the model
+    prompt_kind: str | None = None  # If it is set, a row with another kind of label is not asked `prompt`.
 
     def __post_init__(self) -> None:
         require_choice("box_format", self.box_format, BOX_FORMATS)
         if isinstance(self.ignore_columns, str):
             object.__setattr__(self, "ignore_columns", [self.ignore_columns])
+
+    def teaching_as(self, task: TaskDefaults) -> Self:
+        """Rows that go on with a model's task are asked as its training rows were, unless a setting says otherwise."""
+        own: dict[str, Any] = {
+            name: value
+            for name in ("prompt", "system")
+            if getattr(self, name) is None and (value := getattr(task, name)) is not None
+        }
+        return replace(self, from_model=tuple(own), prompt_kind=task.kind if "prompt" in own else None, **own)
+
+    def asking_as(self, task: TaskDefaults) -> Self:
+        """A model that learned plain answers may be tested on labels, so its question serves those too."""
+        options = self.teaching_as(task)
+        return replace(options, prompt_kind=options.prompt_kind or None)
 
 
 class ParsedRow(NamedTuple):
@@ -123,8 +139,7 @@ class RowParser:
             if isinstance(given, Sidecar) and not (row.find(*TEXT_COLUMNS) or options.columns):
                 row = fields_as_answer(given, self.mapping.hidden) or row
         add_box_format(row, options.box_format)
-        label = take_label(row, options.prompt, options.for_prompts, media_root)
-        prompt = prompt_for(row, options.prompt, label, options.for_prompts)
+        label, prompt = label_and_prompt(row, options.prompt, options.prompt_kind, options.for_prompts, media_root)
         asks_for_caption = prompt is not None and is_caption(row)
         if prompt is not None and not asks_for_caption:
             row.put("question", prompt, "question")

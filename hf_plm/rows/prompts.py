@@ -7,7 +7,7 @@ from hf_plm.rows.answers import ALL_ANSWERS, ANSWERS
 from hf_plm.rows.choices import OPTIONS_FIELD, OPTIONS_PROMPT
 from hf_plm.rows.fields import Fields, UnusedKey, ignoring_hint, mapping_hint
 from hf_plm.rows.json_labels import JSON_PROMPT, MEDIA_KEYS, is_json_label, label_in_text
-from hf_plm.rows.labels import Label, asking_for, missing_caption
+from hf_plm.rows.labels import Label, asking_for, has_video, missing_caption, take_label
 from hf_plm.rows.media import refuse_misplaced_media
 from hf_plm.rows.row_formats import CAPTIONS, CHATS, PAIR_COLUMNS, QUESTIONS
 from hf_plm.rows.unused import NAMES_QUESTION
@@ -15,7 +15,32 @@ from hf_plm.rows.unused import NAMES_QUESTION
 _ASKING = (*CHATS, *QUESTIONS, "instruction", "prompt", "prefix")
 
 
-def prompt_for(row: Fields, prompt: str | None, label: Label, for_prompts: bool) -> str | None:
+def label_and_prompt(
+    row: Fields, prompt: str | None, prompt_kind: str | None, for_prompts: bool, media_root: str
+) -> tuple[Label, str | None]:
+    """A prompt with a `prompt_kind` is a model's own, and a row of another task keeps the default for its label."""
+    if prompt_kind in (LabelKind.BOX, LabelKind.MOMENTS) and has_video(row) != (prompt_kind == LabelKind.MOMENTS):
+        prompt = None
+    label = take_label(row, prompt, for_prompts, media_root)
+    if prompt is not None and prompt_kind is not None and _is_of_another_task(row, label, prompt, prompt_kind):
+        prompt = None
+    return label, _prompt_for(row, prompt, label, for_prompts)
+
+
+def _is_of_another_task(row: Fields, label: Label, prompt: str, prompt_kind: str) -> bool:
+    if label.annotation.kind:
+        return label.annotation.kind != prompt_kind
+    if is_caption(row):
+        return bool(prompt_kind) or prompt == JSON_PROMPT or not row.find(*MEDIA_KEYS)
+    return bool(prompt_kind) and _has_json_label(row)
+
+
+def _has_json_label(row: Fields) -> bool:
+    answer = row.peek(row.find(*ANSWERS) or "")
+    return bool(row.find(*MEDIA_KEYS)) and (is_json_label(answer) or label_in_text(row, answer) is not None)
+
+
+def _prompt_for(row: Fields, prompt: str | None, label: Label, for_prompts: bool) -> str | None:
     """What to ask of a row that asks nothing itself: the setting, or else the default for its kind of label."""
     if prompt is not None and OPTIONS_FIELD in prompt:
         row.put(OPTIONS_PROMPT, prompt, "prompt")
@@ -27,10 +52,7 @@ def prompt_for(row: Fields, prompt: str | None, label: Label, for_prompts: bool)
         raise missing_caption(prompt, for_prompts)
     if label.prompt and (prompt is None or CAPTION_FIELD in prompt):
         return label.prompt
-    if prompt is None and row.find(*MEDIA_KEYS):
-        answer = row.peek(row.find(*ANSWERS) or "")
-        return JSON_PROMPT if is_json_label(answer) or label_in_text(row, answer) is not None else None
-    return prompt
+    return JSON_PROMPT if prompt is None and _has_json_label(row) else prompt
 
 
 def question_about(is_video: bool, prompt: str | None, caption: str | None) -> tuple[str, Annotation]:

@@ -324,6 +324,7 @@ def _question(row: Fields, name: str, answer: Answer) -> tuple[list[ParsedMessag
             text = text if context in text or context == "nan" else f"{context}\n{text}"
     if options and (template := row.peek(OPTIONS_PROMPT)) and not options.are_listed_in(text):
         text, answer = options.in_template(str(template), text), answer.among(options, row).in_brackets(options)
+        answer = answer._replace(annotation=answer.annotation._replace(template=str(template)))
     elif options:
         text, answer = options.added_to(text), answer.among(options, row)
     elif answer.name in ANSWER_INDICES:

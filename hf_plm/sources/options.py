@@ -1,12 +1,10 @@
 """How sources are read."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from hf_plm.config.shared import DataConfig, OnErrorConfig, require_encoding
 from hf_plm.config.train import EvaluateConfig
-from hf_plm.core.annotation import TaskDefaults
 from hf_plm.core.conversation import RowKind
 from hf_plm.log import get_logger
 from hf_plm.processes import is_main_process
@@ -37,7 +35,6 @@ class ReadOptions(ParseOptions):
     teaches: bool = field(default=True, repr=False)  # as in `Encoder`
     retry_downloads: bool = field(default=True, repr=False)  # those that failed when the cache was made
     num_proc: int | None = field(default=None, repr=False)
-    from_model: Collection[str] = field(default=(), repr=False)  # the settings that the user left to the model
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,13 +72,6 @@ class ReadOptions(ParseOptions):
         """These columns are read by something else, such as a reward, and so are not reported as unused."""
         others = [name for name in columns if name.lower() not in COLUMNS and name not in (self.columns or {}).values()]
         return replace(self, used_columns=others)
-
-    def asking_as(self, task: TaskDefaults) -> "ReadOptions":
-        """Rows are asked as the model's training rows were, unless a setting says otherwise."""
-        own: dict[str, Any] = {
-            name: getattr(task, name) for name in ("prompt", "system") if getattr(self, name) is None
-        }
-        return replace(self, from_model=tuple(own), **own)
 
     def require_no_reading(self, name: str) -> None:
         """For rows that are parsed already."""

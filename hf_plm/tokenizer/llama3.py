@@ -9,7 +9,7 @@ import xxhash
 from tokenizers import AddedToken
 
 from hf_plm.errors import UsageError, require_at_least
-from hf_plm.hub import HUB_OPTIONS, fetch_tokenizer_files
+from hf_plm.hub import fetch_tokenizer_files, hub_options_in
 from hf_plm.storage import PathLike, expand_user
 from hf_plm.tokenizer.batch_encoding import CallableTokenizer
 from hf_plm.tokenizer.text_encoder import TextEncoder
@@ -120,7 +120,7 @@ class Llama3Tokenizer(CallableTokenizer):
             source = str(path.parent)  # Its settings lie beside it.
         elif path.suffix in (".model", ".json") and not path.exists():
             raise UsageError(f"The tokenizer file {path} does not exist. Check the path.")
-        kwargs |= fetch_tokenizer_files(source, {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs})
+        kwargs |= fetch_tokenizer_files(source, hub_options_in(kwargs))
         return super().from_pretrained(source, *args, **kwargs)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from transformers import GenerationConfig, Trainer, TrainingArguments
 
 from hf_plm.batching.budget import BatchBudget
+from hf_plm.config.shared import LEAST_NEW_TOKENS
 from hf_plm.errors import UsageError, describe_changes, quoted
 from hf_plm.storage import JsonDict, read_record, write_record
 
@@ -32,7 +33,6 @@ _IDLE_IN_ACCELERATOR = {
     "even_batches": True,
     "use_seedable_sampler": True,
 }
-_DEFAULT_NEW_TOKENS = 128
 
 
 def check_arguments(trainer: Trainer) -> None:
@@ -84,7 +84,7 @@ def generation_options(args: TrainingArguments, given: JsonDict) -> JsonDict:
     }
     for source in (stated, given):
         options |= {name: value for name, value in source.items() if value is not None}
-    length = options.pop("max_length", _DEFAULT_NEW_TOKENS)
+    length = options.pop("max_length", LEAST_NEW_TOKENS)
     if options.get("num_return_sequences", 1) > 1:
         raise UsageError("Predictions have one row for each example, so num_return_sequences must be 1.")
     return {"max_new_tokens": length} | options

@@ -19,7 +19,9 @@ from hf_plm.batching.collator import Packer, PLMCollator
 from hf_plm.batching.loader import CollatedDataset, Microbatch, MicrobatchLoader
 from hf_plm.batching.sampler import TokenBudgetSampler
 from hf_plm.data.dataset import prepare_dataset
+from hf_plm.data.prepared import PromptReader
 from hf_plm.errors import UsageError
+from hf_plm.finetuning.survey import Survey
 from hf_plm.processor.example import Example, Row, is_example
 from hf_plm.processor.in_memory import as_file
 from hf_plm.sources.arrow import iterable_rows
@@ -103,6 +105,7 @@ class StreamedBatches:
     world_size: int
     rank: int
     seed: int
+    survey: Survey  # It is filled with the rows of the first pass.
 
     def __iter__(self) -> Iterator[Microbatch]:
         for number, examples in enumerate(self._buffers()):
@@ -111,13 +114,17 @@ class StreamedBatches:
                 yield _microbatch([examples[row] for row in indices], self.seed, number, index, self.rank)
 
     def _buffers(self) -> Iterator[list[Example]]:
+        reader = PromptReader(self.collator.processor)
         for epoch in count():
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
             rows, is_empty = _rows_of_stream(self.dataset), True
             while examples := self.collator.encode(list(islice(rows, _STREAM_BUFFER))):
                 is_empty = False
+                for example in () if self.survey.is_whole else examples:
+                    self.survey.add_example(reader, example)
                 yield examples
+            self.survey.is_whole = True
             if is_empty:
                 raise UsageError("train_dataset gives no rows, or gives them only once. Lower max_steps, or check it.")
 

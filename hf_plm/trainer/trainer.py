@@ -30,6 +30,8 @@ from hf_plm.batching.loader import MicrobatchLoader
 from hf_plm.batching.moving_boxes import require_boxes_to_follow
 from hf_plm.errors import UsageError, require_at_least
 from hf_plm.evaluation.evaluator import Evaluator
+from hf_plm.finetuning.remembered import remembering, with_shared_system
+from hf_plm.finetuning.survey import Survey, survey_rows
 from hf_plm.log import get_logger
 from hf_plm.media.transforms import Transform
 from hf_plm.model_config import add_older_rotary_keys
@@ -143,6 +145,7 @@ class PLMTrainer(Trainer):
         self._has_max_tokens = bool(max_tokens)
         self._resumes_without_limits = False
         self._generation_options: JsonDict = {}
+        self._survey = Survey()  # of the training rows
         # Trainer's NEFTune would scale the noise by the length of a packed batch, not by each row's.
         self._noise_alpha, self.neftune_noise_alpha = self.neftune_noise_alpha, None
         if self.args.auto_find_batch_size:  # It shrinks this number until a step fits.
@@ -206,11 +209,12 @@ class PLMTrainer(Trainer):
         args, dataset = self.args, self.train_dataset
         if isinstance(dataset, IterableDataset):
             self._shrink_budget(self.processing_class.max_length)
-            batches = StreamedBatches(
-                dataset, self.data_collator, self._train_budget, args.world_size, args.process_index, self._seed
-            )
+            self._survey = Survey(self.processing_class.image_layout.tiles_several, is_whole=False)
+            place = args.world_size, args.process_index
+            batches = StreamedBatches(dataset, self.data_collator, self._train_budget, *place, self._seed, self._survey)
             return trainer_loader(None, self._packer(self.data_collator), batches, args)
         examples = as_examples(dataset, self.data_collator)
+        self._survey = survey_rows(examples, self.processing_class)
         if transform := self.data_collator.transform:
             require_boxes_to_follow(transform, map(Example.from_row, examples), self.processing_class)
         self._shrink_budget(int(ExampleSizes.of(examples).lengths.max(initial=1)))
@@ -395,6 +399,9 @@ class PLMTrainer(Trainer):
         folder = Path(output_dir or self.args.output_dir)
         if self.args.should_save and (folder / "config.json").exists():
             add_older_rotary_keys(folder)
+        if self.args.should_save and self._survey.rows:
+            saved, collator = with_shared_system(self.processing_class, self._survey), self.data_collator
+            remembering(saved, self._survey, None, collator.prompt, collator.system).save_pretrained(folder)
 
 
 def embedding_noise(model: nn.Module, batch: PackedBatch, alpha: float | None) -> AbstractContextManager[object]:

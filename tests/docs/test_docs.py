@@ -162,6 +162,23 @@ def test_the_three_ways_in(example, plm_folder, data_file, tmp_path):
     assert not load_model(tmp_path).lm_head.weight.equal(load_model(plm_folder).lm_head.weight)
 
 
+def test_the_accelerate_loop_takes_the_models_own_loss(example, plm_folder, workspace, tmp_path):
+    data_file = workspace / "train.jsonl"
+    printed = example("accelerate_loop.py", plm_folder, data_file, tmp_path)
+    processor, model = hf_plm.PLMProcessor.from_pretrained(plm_folder), load_model(plm_folder)
+    (loss,) = re.findall(r"loss (.*)", printed)
+    expected = model(**hf_plm.PLMCollator(processor)(list(prepare_dataset(data_file, processor)))).loss
+    assert float(loss) == pytest.approx(expected.item(), abs=1e-4)
+    assert not load_model(tmp_path).lm_head.weight.equal(model.lm_head.weight)
+
+
+def test_each_figure_of_the_readme_stands_in_the_manual():
+    manual = " ".join(page.read_text(encoding="utf-8") for page in PAGES[2:])
+    figures = re.findall(r"\b\d[\d.,½]*(?:×|%| (?:s|minutes|GB|GiB)\b)", PAGES[0].read_text(encoding="utf-8"))
+    assert len(figures) > 8
+    assert [one for one in figures if not re.search(rf"(?<![\d.]){re.escape(one)}", manual)] == []
+
+
 @pytest.mark.skipif(not GLOBINS.exists(), reason="needs Debian's hmmer-examples")
 def test_the_protein_example(example, tmp_path):
     (tmp_path / "few.fa").write_text(">".join(GLOBINS.read_text().split(">")[:6]))

@@ -111,13 +111,11 @@ def test_one_row_of_a_mixture_is_enough_to_keep_the_default(config, tmp_path, la
     assert last == "OCR" or not re.search("OCR|Secret", (run / "README.md").read_text())
 
 
-def test_a_stream_that_is_too_long_to_read_is_not_judged_by_its_start(config, tmp_path, monkeypatch, caplog):
+def test_a_stream_that_is_too_long_to_read_is_asked_as_its_start_was(config, tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_FURTHEST", 2)
     data = write_jsonl(tmp_path / "rows.jsonl", rows_with(tmp_path))
     run = train(config(data=data, training_steps=1, streaming=True, stream_buffer=2)).output_dir
-    card = (run / "README.md").read_text()
-    assert default_of(run) == PLM_SFT.default_system and "Colour?" not in card
-    assert "not this model's default" in card and "first 2 rows" in caplog.text
+    assert default_of(run) == "OCR" and "Colour?" not in (run / "README.md").read_text()
 
 
 def test_held_out_rows_are_scored_as_the_folder_scores_them_also_after_resuming(config, tmp_path):

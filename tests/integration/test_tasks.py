@@ -223,3 +223,13 @@ def test_moments(family, cli, says, request, tmp_path):
     assert (new["prompt"], new["prediction_seconds"]) == (record["prompt"], record["prediction_seconds"])
     assert f"{start:g} s to {end:g} s" in cli(*asked, "--video", data / "test1.mp4")
     assert "takes a caption" in cli(*asked[:3], "--video", data / "test1.mp4", status=1)
+
+
+def test_a_mixture_holds_out_the_split_that_all_its_sources_have(cli, colours, plm_folder, tmp_path):
+    sources = (colours, scenes.coco(tmp_path / "coco"))
+    trained = cli("train", "--model", plm_folder, "--data", *sources, "--output-dir", "run", "--training-steps", 1)
+    assert "The split val is held out" in trained
+    cli("evaluate", "--model", "run", "--data", *sources, "--max-new-tokens", 2)
+    assert [("/val" in record["media"][0]) for record in read_jsonl("predictions.jsonl")] == [True] * 9
+    (colours / "val").rename(colours / "test")
+    assert "no held-out split of one name" in cli("check", *sources, "--model", plm_folder)

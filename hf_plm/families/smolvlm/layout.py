@@ -21,6 +21,7 @@ from hf_plm.hub import HubOptions, find_file, read_json
 from hf_plm.media.geometry import Grid, clip_frames
 from hf_plm.media.images import pixels_of, split_canvas
 from hf_plm.media.visuals import Header, Visual
+from hf_plm.run_folder import ADAPTER_CONFIG_FILE
 from hf_plm.storage import JsonDict, read_json_file
 from hf_plm.tokenizer.text_encoder import TextEncoder
 
@@ -223,7 +224,7 @@ def _model_config(source: str, hub_options: HubOptions) -> JsonDict:
         return {}
     if config := read_json(source, "config.json", hub_options):
         return config
-    base = (read_json(source, "adapter_config.json", hub_options) or {}).get("base_model_name_or_path")
+    base = (read_json(source, ADAPTER_CONFIG_FILE, hub_options) or {}).get("base_model_name_or_path")
     return (base and read_json(base, "config.json")) or {}
 
 

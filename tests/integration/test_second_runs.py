@@ -1,0 +1,158 @@
+"""A model's task lasts through later runs, and through every way of training it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import scenes
+from datasets import Dataset
+from helpers import read_jsonl, write_jsonl
+from PIL import Image
+from transformers import TrainingArguments
+
+from hf_plm import (
+    EvaluateConfig,
+    PLMCollator,
+    PLMProcessor,
+    PLMTrainer,
+    evaluate,
+    generate,
+    load_model,
+    prepare_dataset,
+    train,
+)
+from hf_plm.core.annotation import TaskDefaults
+from hf_plm.rows.labels import CLASS_PROMPT, OBJECTS_PROMPT
+
+CLASSES, ASKED = ("blue", "green", "red"), "What colour?"
+
+
+def task_of(folder):
+    return PLMProcessor.from_pretrained(folder).task_defaults
+
+
+def text_of(processor, example):
+    return processor.tokenizer.decode(example["input_ids"])
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    for name in CLASSES:
+        Image.new("RGB", (20, 20), name).save(tmp_path / f"{name}.png")
+    return [{"image": str(tmp_path / f"{name}.png"), "label": name} for name in CLASSES]
+
+
+@pytest.fixture
+def first(config, labelled):
+    return str(train(config("first", data=labelled, prompt=ASKED, training_steps=1)).output_dir)
+
+
+SECOND_ROWS = {
+    "fewer classes": lambda rows: {"data": rows[:2]},
+    "a stream": lambda rows: {"data": write_jsonl(Path("rows.jsonl"), rows[:2]), "streaming": True},
+    "dpo": lambda rows: {
+        "data": [{"image": row["image"], "chosen": row["label"], "rejected": "grey"} for row in rows],
+        "objective": "dpo",
+    },
+    "grpo": lambda rows: {"data": rows[:2], "objective": "grpo", "rewards": ["exact_match"], "max_new_tokens": 2},
+    "other questions": lambda rows: {"data": [{"question": one, "answer": "So."} for one in ("Why?", "How?")]},
+}
+
+
+@pytest.mark.parametrize("name", SECOND_ROWS)
+def test_a_second_run_keeps_the_question_and_the_classes(name, config, first, labelled):
+    second = train(config(model=first, training_steps=1, **SECOND_ROWS[name](labelled))).output_dir
+    assert task_of(second) == TaskDefaults(ASKED, kind="class", classes=CLASSES)
+    processor = PLMProcessor.from_pretrained(second)
+    (answer,) = generate(load_model(second), processor, [{"image": labelled[0]["image"]}], return_details=True)
+    assert sorted(answer.details["probabilities"]) == list(CLASSES)
+
+
+def test_a_second_run_trains_and_scores_under_the_question_of_the_first(config, first, labelled, tmp_path):
+    settings = {"model": first, "data": labelled[:2], "eval_data": write_jsonl(tmp_path / "held.jsonl", labelled[2:])}
+    left_out = train(config(training_steps=1, **settings))
+    given = train(config("given", training_steps=1, prompt=ASKED, **settings))
+    other = train(config("other", training_steps=1, prompt=CLASS_PROMPT, **settings))
+    assert left_out.metrics["loss"] == given.metrics["loss"] != other.metrics["loss"]
+    assert task_of(other.output_dir).prompt == CLASS_PROMPT
+    scored = evaluate(EvaluateConfig(model=left_out.output_dir, generate=False))
+    assert scored["loss"] == pytest.approx(left_out.metrics["eval_loss"], abs=1e-5)
+
+
+def test_every_way_to_prepare_asks_the_models_question_of_its_own_task_alone(first, labelled, cli, tmp_path):
+    processor, image = PLMProcessor.from_pretrained(first), labelled[0]["image"]
+    others = [
+        {"image": image, "caption": "A square."},
+        {"image": image, "answer": {"colour": "blue"}},
+        {"image": image, "objects": [{"label": "dot", "bbox": [1, 1, 5, 5]}]},
+    ]
+    rows = [*labelled[:1], *others]
+    asked = [ASKED in text_of(processor, example) for example in prepare_dataset(rows, processor)]
+    assert asked == [True, False, False, False]
+    mapped = Dataset.from_list(labelled).map(processor.encode_batch, batched=True)
+    assert ASKED in text_of(processor, mapped[0])
+    assert ASKED in processor.tokenizer.decode(PLMCollator(processor)(labelled)["input_ids"][0])
+    assert ASKED in cli("inspect", write_jsonl(tmp_path / "rows.jsonl", labelled), "--model", first)
+
+
+def test_rows_of_another_task_replace_it(config, first, tmp_path):
+    second = train(config(model=first, data=scenes.voc(tmp_path / "voc"), training_steps=1)).output_dir
+    assert task_of(second) == TaskDefaults(OBJECTS_PROMPT, kind="objects")
+
+
+def test_settings_that_prepared_rows_did_not_take_are_not_remembered(config, labelled, plm_folder, tmp_path):
+    rows = prepare_dataset(labelled, PLMProcessor.from_pretrained(plm_folder))
+    run = train(config(data=rows, prompt=ASKED, system="Unseen.", training_steps=1)).output_dir
+    assert task_of(run) == TaskDefaults(CLASS_PROMPT, kind="class", classes=CLASSES)
+
+
+@pytest.mark.parametrize("form", ["mapped", "raw", "stream"])
+def test_plm_trainer_saves_the_task(form, labelled, plm_folder, tmp_path):
+    processor, options = PLMProcessor.from_pretrained(plm_folder), {"prompt": ASKED, "system": "Sort."}
+    rows = Dataset.from_list(labelled)
+    if form == "mapped":  # The first row has no label, and must not decide the column's type.
+        mixed = Dataset.from_list([{"image": labelled[0]["image"], "label": None, "answer": "x"}, *labelled])
+        rows = mixed.map(processor.encode_batch, batched=True, batch_size=1, fn_kwargs=options).skip(1)
+    trainer = PLMTrainer(
+        model=load_model(plm_folder),
+        args=TrainingArguments(tmp_path / "run", max_steps=2, save_steps=2, report_to=[]),
+        data_collator=PLMCollator(processor, **options),
+        train_dataset=rows.to_iterable_dataset() if form == "stream" else rows,
+    )
+    trainer.train()
+    trainer.save_model()
+    for folder in (tmp_path / "run", tmp_path / "run/checkpoint-2"):
+        assert task_of(folder) == TaskDefaults(ASKED, kind="class", classes=CLASSES)
+        assert PLMProcessor.from_pretrained(folder).tokenizer.default_system == "Sort."
+    assert processor.task_defaults == TaskDefaults()
+
+
+def test_a_model_has_room_for_its_longest_answer(cli, config, labelled, plm_folder, tmp_path):
+    tokenizer = PLMProcessor.from_pretrained(plm_folder).tokenizer
+    answer = {"lines": [f"line {number}" for number in range(60)]}
+    length = len(tokenizer.encode(json.dumps(answer), add_special_tokens=False))
+    rows = [{"image": row["image"], "answer": answer} for row in labelled]
+    run = train(config(data=rows, training_steps=1, max_length=2048)).output_dir
+    room = task_of(run).max_new_tokens
+    assert 256 < length < room < 2 * length and f"max_new_tokens={room}" in (run / "README.md").read_text()
+    cli("generate", "--model", run, "--data", labelled[0]["image"], "--predictions", "new.jsonl")
+    assert f"reached max_new_tokens, {room}" in cli("generate", "--model", run, "--image", labelled[0]["image"])
+    assert read_jsonl("new.jsonl")[0]["stop_reason"] == "length"
+    (completion,) = generate(load_model(run), PLMProcessor.from_pretrained(run), ["Why?"], return_details=True)
+    assert len(completion.ids) == room
+
+
+def test_a_template_for_options_is_remembered_from_prepared_rows(config, plm_folder):
+    template = "Q: {question}\n{options}\nPick one."
+    rows = [{"question": one, "options": ["So", "Not so"], "answer": "A"} for one in ("Why?", "How?")]
+    prepared = prepare_dataset(rows, PLMProcessor.from_pretrained(plm_folder), prompt=template)
+    first = train(config("first", data=prepared, training_steps=1)).output_dir
+    second = train(config(model=first, data=rows[:1], training_steps=1)).output_dir
+    assert task_of(first) == task_of(second) == TaskDefaults(template, kind="options")
+
+
+def test_a_row_with_a_class_leaves_the_other_questions_open(first, labelled):
+    questions = [labelled[0], {"image": labelled[0]["image"], "question": "Describe it."}, "Why?"]
+    processor = PLMProcessor.from_pretrained(first)
+    answers = generate(load_model(first), processor, questions, max_new_tokens=2, return_details=True)
+    assert ["probabilities" in answer.details for answer in answers] == [True, False, False]
