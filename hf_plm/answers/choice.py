@@ -139,6 +139,8 @@ def _same_choice(reply: str, row: Expected) -> float | None:
     """An answer that is no option must be given in the same words."""
     if row.annotation.kind == LabelKind.CLASS:
         return float(_class_in(reply, row) in row.answers) if row.answers else None
+    if row.annotation.kind in (LabelKind.OBJECTS, LabelKind.BOX, LabelKind.MOMENTS):
+        return None
     for read in (partial(Choice().read, row=row), partial(final_answer, read=_several_letters)):
         if expected := set(filter(None, map(read, row.answers))):
             return float(read(reply) in expected)

@@ -32,6 +32,7 @@ from hf_plm.evaluation.scorers import (
 )
 from hf_plm.generation.engine import Answer, Engine
 from hf_plm.generation.sampling import Sampling
+from hf_plm.media.moments import TIME_TAG
 from hf_plm.media.regions import BOX_TAG
 from hf_plm.objectives.base import InferenceMode, Report, RunContext, SampleAnswer
 from hf_plm.processor import PLMProcessor
@@ -160,11 +161,15 @@ def require_usable_rewards(
     elif row := next(_conversations(data), None):  # Otherwise, the stream will say why it has no usable rows.
         which = f"no row of the stream, of up to {_STREAMED_ROWS:,} that were searched in each source"
         require_columns(rewards, (one.row_columns for one in _conversations(data)), f"{which},")
-        # A box's corners need its image, but any corners tell that it is a box.
-        answers = ([BOX_TAG.sub("[0,0,1,1]", text) for text in one.expected_answers] for one in _conversations(data))
+        answers = (list(map(_with_any_numbers, one.expected_answers)) for one in _conversations(data))
         if idle := _first_idle(rewards, answers):
             order = " If the rows that it is for come later, shuffle the data or turn streaming off."
             raise _idle_error(idle, which, row.origin, row.expected_answers, row.row_columns, order)
+
+
+def _with_any_numbers(answer: str) -> str:
+    """The numbers of a box or an interval need its media, but any tell which of the two it is."""
+    return TIME_TAG.sub("[0, 1]", BOX_TAG.sub("[0,0,1,1]", answer))
 
 
 def _first_idle(rewards: Sequence[Scorer], answers_of_rows: Iterable[Sequence[str]]) -> Scorer | None:

@@ -1,6 +1,7 @@
 """A row's `objects`: the class and the box of each thing in its image, as the Hub's datasets list them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 from hf_plm.core.annotation import CROWD, DIFFICULT, Annotation, LabelKind, class_name
@@ -84,3 +85,18 @@ def _as_object(item: object, name: str, box_format: str) -> _Object:
         box,
         NO_AREA if min(width, height) == 0 else left_out,
     )
+
+
+def refuse_class_numbers(row: Fields, labels: Sequence[str]) -> None:
+    """For a row without its dataset's features, in which a `ClassLabel` is a number like any other."""
+    given = row.peek("objects")
+    for item in given if isinstance(given, list | tuple) else [given]:
+        for key, value in item.items() if isinstance(item, Mapping) else ():
+            first = value[0] if isinstance(value, list | tuple) and value else value
+            if normalize_key(key) in CLASS_KEYS and isinstance(first, Integral) and str(first) in labels:
+                raise DataError(
+                    f"objects.{key} holds the integer {first}, and a raw row does not tell whether that is a "
+                    "ClassLabel's number",
+                    "Pass the dataset through prepare_dataset, which gives a class its name, if it has one.",
+                    cause="ambiguous answer",
+                )

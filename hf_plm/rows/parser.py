@@ -33,6 +33,7 @@ from hf_plm.rows.kto import marked_bad, marking_key
 from hf_plm.rows.labels import ID_COLUMNS, take_intervals
 from hf_plm.rows.media import as_media, match_media, media_list, refuse_misplaced_media
 from hf_plm.rows.messages import MediaPart, ParsedMessage, audio_error, with_clip
+from hf_plm.rows.objects import refuse_class_numbers
 from hf_plm.rows.paths import require_found
 from hf_plm.rows.prompts import is_caption, label_and_prompt, require_prompt_to_serve, with_system
 from hf_plm.rows.row_columns import MediaReferences, RowColumns
@@ -160,6 +161,7 @@ class RowParser:
                 conversation = conversation._replace(messages=conversation.prompt_messages, answers=())
             if options.lacks_features and not options.for_prompts and conversation.messages:
                 refuse_class_number(row, conversation.messages[-1].content)
+                refuse_class_numbers(row, label.annotation.labels)
         unused = self.mapping.unused_in(row)
         self._judge(row, row_format, conversation, unused, media_root)
         if prompt is not None:

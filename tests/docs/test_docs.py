@@ -38,25 +38,6 @@ def outside_tutorial(found):
     return [block for block in found if not block.id.startswith("tutorial")]
 
 
-@pytest.fixture
-def workspace(tmp_path, monkeypatch, plm_folder, smolvlm_folder, media):
-    """A working folder with every file that the manual names."""
-    shutil.copytree(plm_folder, tmp_path / "facebook/Perception-LM-1B")
-    shutil.copytree(smolvlm_folder, tmp_path / SMOLVLM)
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copy(media / "coffee.jpg", tmp_path / "a.jpg")
-    shutil.copy(media / "a.mp4", tmp_path / "v.mp4")
-    write_jsonl(
-        tmp_path / "train.jsonl",
-        [{"image": "a.jpg", "question": "What?", "answer": "A mug."}, {"question": "Why?", "answer": "So."}],
-    )
-    shutil.copytree(plm_folder, tmp_path / "hf-plm-demo/model")
-    (tmp_path / "hf-plm-demo/data").symlink_to(tmp_path)
-    (tmp_path / "run.yaml").touch()
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
 @pytest.mark.parametrize("code", outside_tutorial(blocks("python")))
 def test_python_examples_run(workspace, code):
     exec(code, {"__name__": "__main__"})

@@ -6,13 +6,14 @@ import pytest
 import scenes
 import torch
 from browser import measure
-from helpers import read_jsonl, write_video
+from datasets import ClassLabel, Dataset, Features, List, Value
+from helpers import read_jsonl, write_jsonl, write_video
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from transformers import AutoModelForImageTextToText, pipeline
 
-from hf_plm import EvaluateConfig, PLMProcessor, evaluate, generate, load_model
+from hf_plm import DataError, EvaluateConfig, PLMCollator, PLMProcessor, evaluate, generate, load_model, train
 from hf_plm.generation.decoder import Decoder
 from hf_plm.generation.sampling import Completion
 
@@ -233,3 +234,25 @@ def test_a_mixture_holds_out_the_split_that_all_its_sources_have(cli, colours, p
     assert [("/val" in record["media"][0]) for record in read_jsonl("predictions.jsonl")] == [True] * 9
     (colours / "val").rename(colours / "test")
     assert "no held-out split of one name" in cli("check", *sources, "--model", plm_folder)
+
+
+def test_objects_whose_classes_are_numbers_are_named_or_refused(plm_folder, media):
+    processor = PLMProcessor.from_pretrained(plm_folder)
+    objects = {"bbox": List(List(Value("float32"))), "category": List(ClassLabel(names=["cat", "mug"]))}
+    rows = Dataset.from_list(
+        [{"image": str(media / "coffee.jpg"), "objects": {"bbox": [[9, 9, 20, 20]], "category": [1]}}],
+        features=Features({"image": Value("string"), "objects": objects}),
+    )
+    assert "mug [" in processor.tokenizer.decode(rows.map(processor.encode_batch, batched=True)[0]["input_ids"])
+    with pytest.raises(DataError, match=r"objects\.category holds the integer 1.*prepare_dataset"):
+        PLMCollator(processor)([rows[0]])
+
+
+def test_a_stream_of_moments_takes_their_reward_and_choice_passes_over_them(cli, config, plm_folder, media, tmp_path):
+    moment = {"video": str(media / "a.mp4"), "sentence": "It moves.", "intervals": [[0, 0.5]]}
+    data = write_jsonl(tmp_path / "moments.jsonl", [moment])
+    settings = {"objective": "grpo", "rewards": ["temporal_iou"], "max_new_tokens": 2, "training_steps": 1}
+    assert train(config(data=data, streaming=True, stream_buffer=2, **settings)).steps == 1
+    rows = [moment, {"image": str(media / "coffee.jpg"), "label": "mug"}]
+    evaluate(EvaluateConfig(model=plm_folder, data=rows, metrics=["choice"], max_new_tokens=2))
+    assert [record.get("choice") is not None for record in read_jsonl("predictions.jsonl")] == [False, True]

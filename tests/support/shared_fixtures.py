@@ -9,10 +9,10 @@ import pytest
 import torch
 import transformers
 from colours import colour_model
-from helpers import BYTE_VOCABULARY, LLAMA3_VOCABULARY, SMOLLM2, Printed, photo, turns, write_jsonl, write_video
+from helpers import BYTE_VOCABULARY, LLAMA3_VOCABULARY, ROOT, SMOLLM2, Printed, photo, turns, write_jsonl, write_video
 from hypothesis import HealthCheck, settings
 from mock_hub import MockHub
-from smolvlm import tiny_smolvlm
+from smolvlm import SMOLVLM, tiny_smolvlm
 
 from hf_plm import PLMProcessor, PLMTokenizer, TrainConfig, load_model, prepare_dataset
 from hf_plm.cli.main import main
@@ -195,3 +195,22 @@ def guessing(tmp_path_factory):
 def in_own_folder(tmp_path, monkeypatch):
     """Commands write files such as `predictions.jsonl` into the working folder."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, plm_folder, smolvlm_folder, media):
+    """A working folder with every file that the manual names."""
+    shutil.copytree(plm_folder, tmp_path / "facebook/Perception-LM-1B")
+    shutil.copytree(smolvlm_folder, tmp_path / SMOLVLM)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(media / "coffee.jpg", tmp_path / "a.jpg")
+    shutil.copy(media / "a.mp4", tmp_path / "v.mp4")
+    write_jsonl(
+        tmp_path / "train.jsonl",
+        [{"image": "a.jpg", "question": "What?", "answer": "A mug."}, {"question": "Why?", "answer": "So."}],
+    )
+    shutil.copytree(plm_folder, tmp_path / "hf-plm-demo/model")
+    (tmp_path / "hf-plm-demo/data").symlink_to(tmp_path)
+    (tmp_path / "run.yaml").touch()
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
