@@ -1,6 +1,7 @@
 """`hf-plm check`: everything that is wrong with some data, without model weights."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 
 from hf_plm.config.base import required
@@ -21,10 +22,11 @@ def run(config: CheckConfig) -> int:
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
     report = _report(config, "data", options)
     reports = [report]
-    if config.eval_data is None and not config.eval_split and "rows" in report:
-        config = config.with_defaults(eval_split=held_out_split(config))
+    setting = "data" if config.eval_data is None else "eval_data"
+    if not config.eval_split and "rows" in report:
+        with suppress(DataError):  # The report says what is missing.
+            config = config.with_defaults(eval_split=held_out_split(config, setting))
     if config.eval_data is not None or config.eval_split:
-        setting = "data" if config.eval_data is None else "eval_data"
         held_out = _report(config, setting, replace(options, split=config.eval_split, teaches=False))
         report["held_out"] = held_out
         reports.append(held_out | {"data": f"\n{held_out['data']}, held out"})

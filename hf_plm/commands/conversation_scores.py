@@ -12,6 +12,7 @@ from hf_plm.batching.budget import BatchBudget, ExampleSizes
 from hf_plm.batching.collator import Packer
 from hf_plm.config.base import required
 from hf_plm.config.train import EvaluateConfig
+from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.core.conversation import RowKind
 from hf_plm.data.labels import Labels
 from hf_plm.errors import UsageError, first_few
@@ -113,14 +114,17 @@ def _read(config: EvaluateConfig, processor: PLMProcessor, scorers: list[Scorer]
     used = [name for scorer in scorers for name in scorer.columns] + [config.group_by or ""]
     options = ReadOptions.from_config(config, kind).using(filter(None, used))
     options = replace(options, teaches=bool(config.eval_share))  # A share is taken of the rows that training takes.
-    if "data" in config.given or not config.run:
-        options = options.asking_as(processor.task_defaults)
-    else:  # A run's own rows are read as it read them.
-        options = options.teaching_as(task_defaults_in(config.run))
+    options = (options.teaching_as if config.eval_share else options.asking_as)(_task(config, processor))
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     rows = load_eval_rows(config, sources, processor, options, rejects_beside(config.predictions), rows_of_run)
     require_columns(scorers, rows.examples)
     return rows._replace(groups=_values_in(rows.examples, config.group_by) if config.group_by else None)
+
+
+def _task(config: EvaluateConfig, processor: PLMProcessor) -> TaskDefaults:
+    """A base model is compared with its run under the same question, and among the same classes."""
+    of_run = task_defaults_in(config.run) if config.run else NO_TASK
+    return processor.task_defaults if of_run == NO_TASK else of_run
 
 
 def _engine(
@@ -134,8 +138,6 @@ def _engine(
     family, cache = family_of(model), None
     if limit := config.feature_cache_limit:
         cache = open_feature_cache(family, processor, family.model.device, dtype or family.model.dtype, limit)
-    # A base model is compared with its run among the same classes.
-    trained = (task_defaults_in(config.run).classes if config.run else ()) or processor.task_defaults.classes
     sampling = Sampling.from_options(model, config.max_new_tokens or 1, config.batch_size, {}, config.json_schema)
     return Engine(
         model,
@@ -148,7 +150,7 @@ def _engine(
         feature_cache=cache,
         likelihood=config.likelihood,
         classes=config.classes or (),
-        known_classes=Labels.of(examples).classes_beside(trained),
+        known_classes=Labels.of(examples).classes_beside(_task(config, processor).classes),
     )
 
 

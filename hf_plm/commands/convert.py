@@ -8,7 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_plm.config.base import required
 from hf_plm.config.commands import ConvertConfig
 from hf_plm.config.shared import SAVE_DTYPES
-from hf_plm.errors import UsageError, require_choice
+from hf_plm.errors import UsageError, quoted, require_choice
 from hf_plm.hub import find_file, find_meta_checkpoint
 from hf_plm.log import say
 from hf_plm.models.adapters import attach_adapter
@@ -48,6 +48,8 @@ def convert(
         family = family_of(model)
         to = to or (not checkpoint and family.native_layout) or "transformers"
         if to == family.native_layout:
+            if prompt := processor.task_defaults.prompt:
+                say(f"That layout has no place for the model's question, {quoted(prompt)}, or its classes. Give them.")
             family.write_native(processor.image_layout, processor.settings, folder, new_dtype)
             return to
         if to != "transformers":

@@ -222,14 +222,15 @@ def _with_held_out_split(config: TrainConfig) -> TrainConfig:
     """A resumed run has its own settings by now, and must not gain any."""
     is_resumed = config.resume and stored_settings(Path(config.output_dir or ""))
     if (
-        config.evaluates
+        config.eval_split
+        or config.eval_share
         or config.is_dry_run
         or config.task != CONVERSATION
         or is_resumed
         or "eval_split" in config.given
     ):
         return config
-    if split := held_out_split(config):
+    if split := held_out_split(config, "data" if config.eval_data is None else "eval_data"):
         say(f"The split {split} is held out.")
     return config.with_defaults(eval_split=split)
 

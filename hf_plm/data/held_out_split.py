@@ -23,14 +23,16 @@ logger = get_logger(__name__)
 _ROWS_LOOKED_AT = 8
 
 
-def held_out_split(config: CheckConfig | PrepareConfig | EvaluateConfig | TrainConfig) -> str | None:
+def held_out_split(
+    config: CheckConfig | PrepareConfig | EvaluateConfig | TrainConfig, setting: str = "data"
+) -> str | None:
     """None if `split` is set, and for rows with questions of their own, whose other splits are often for other ends."""
-    if config.split or config.data is None:
+    if (data := getattr(config, setting)) is None or (config.split and setting == "data"):
         return None
-    sources = parse_sources(config.data, config.datasets_yaml)
+    sources = parse_sources(data, config.datasets_yaml)
     if not (sources[0].path or isinstance(sources[0].data, dict)):
         return None
-    options = ReadOptions.from_config(config, RowKind.ANSWERS)
+    options = replace(ReadOptions.from_config(config, RowKind.ANSWERS), split=None)
 
     def has_labels(split: str | None) -> bool:
         own = replace(options, split=split).teaching_as(task_defaults_in(config.model) if config.model else NO_TASK)

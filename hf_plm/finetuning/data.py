@@ -56,8 +56,8 @@ class ConversationData:
         config = context.config
         self._context, self._processor = context, processor
         self._kind = objective_named(config.objective).rows
-        self._options = ReadOptions.from_config(config, self._kind).using(used_columns)
-        self._options = self._options.teaching_as(processor.task_defaults)
+        self._as_given = ReadOptions.from_config(config, self._kind).using(used_columns)
+        self._options = self._as_given.teaching_as(processor.task_defaults)
         self.config = config  # with the defaults that follow from the rows
         self.budget = self._budget()
         self.rows: Dataset | None = None  # None for a stream or a dry run
@@ -119,9 +119,10 @@ class ConversationData:
         return parts
 
     def read_held_out_sources(self, processor: PLMProcessor) -> list[Dataset]:
-        """All the rows of the sources that the held-out ones come from, under another processor."""
+        """All the rows of the sources that the held-out ones come from, as another processor asks and encodes them."""
         sources, split = self._held_out_from
-        options = replace(self._options, split=split, teaches=bool(self.config.eval_share))
+        options = self._options if self.config.eval_share else self._as_given.asking_as(processor.task_defaults)
+        options = replace(options, split=split, teaches=bool(self.config.eval_share))
         return [read_examples([source], processor, options).examples for source in sources]
 
     def _store(self, datasets: list[Dataset], weights: list[float]) -> None:

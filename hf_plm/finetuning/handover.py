@@ -32,24 +32,26 @@ def hand_over(context: TaskContext, processor: PLMProcessor, data: ConversationD
     elif data.stream:
         survey = survey_stream(data.stream, processor)
 
-    saved = with_shared_system(processor, survey)
+    aligns = objective_named(config.objective).rows is not RowKind.ANSWERS
+
+    def to_save(start: PLMProcessor) -> PLMProcessor:
+        return remembering(start, survey, data.rows, config.prompt, config.system, aligns)
+
+    saved = to_save(with_shared_system(processor, survey))
     try:
-        if saved is not processor:
-            eval_rows = _held_out_rows(data, processor, saved)
+        eval_rows = _held_out_rows(data, processor, saved)
     except StaleSystemText as error:
         if context.opening.checkpoint is None:
             raise UsageError(
                 f"The training rows' system text, {quoted(survey.system)}, becomes the model's default, and "
                 f"held-out rows that have none must get it too. But {error}"
             ) from None
-        saved = processor  # A run that has begun can no longer change those rows.
+        saved = to_save(processor)  # A run that has begun can no longer change those rows.
         logger.warning(
             "The system text %s will not be the saved model's default, as the prepared held-out rows hold another. "
             "Give it with each question, or open the processor with default_system set to it.",
             quoted(survey.system),
         )
-    aligns = objective_named(config.objective).rows is not RowKind.ANSWERS
-    saved = remembering(saved, survey, data.rows, config.prompt, config.system, aligns)
     if config.rewards and (config.max_new_tokens or 0) > saved.task_defaults.max_new_tokens:
         saved.task_defaults = saved.task_defaults._replace(max_new_tokens=config.max_new_tokens or 0)
     if config.prompt is None and survey.asks(own := processor.task_defaults.prompt):
@@ -58,9 +60,16 @@ def hand_over(context: TaskContext, processor: PLMProcessor, data: ConversationD
 
 
 def _held_out_rows(data: ConversationData, old: PLMProcessor, new: PLMProcessor) -> Dataset | None:
-    """They are read again, because ids cannot tell a row with no system text from one that spells out the default."""
-    rows, reader = data.eval_rows, PromptReader(old)
-    if rows is None or not (stale := set(reader.rows_with_system(rows, old.encoding_settings["system_text"]))):
+    """They are read again, because ids cannot tell a row that took a default from one that spells it out."""
+    rows, reader, stale = data.eval_rows, PromptReader(old), set[int]()
+    if rows is None:
+        return None
+    if (system := old.encoding_settings["system_text"]) != new.encoding_settings["system_text"]:
+        stale = set(reader.rows_with_system(rows, system))
+    if data.config.prompt is None and not data.config.eval_share and (prompt := new.task_defaults.prompt):
+        survey = survey_rows(rows, old)
+        stale = stale if survey.labels.template == prompt or survey.asks(prompt) else set(range(len(rows)))
+    if not stale:
         return rows
 
     def content(row: StoredRow) -> tuple[object, ...]:
@@ -70,10 +79,12 @@ def _held_out_rows(data: ConversationData, old: PLMProcessor, new: PLMProcessor)
     origins, places = {row.origin for row in stored_rows(rows)}, dict[object, int]()
     for index, row in enumerate(stored_rows(again), start=len(rows)):
         if row.origin in origins:
-            places[content(row)] = places[row.origin] = index
+            places[content(row)] = places[row.origin, row.media] = places[row.origin] = index
     # With a text of another length, a row may be shortened otherwise, or be skipped, as `evaluate` will skip it.
     chosen = [
-        places.get(content(row), places.get(row.origin)) if index in stale else index
+        places.get(content(row), places.get((row.origin, row.media), places.get(row.origin)))
+        if index in stale
+        else index
         for index, row in enumerate(stored_rows(rows))
     ]
     return concatenate_datasets([rows, again]).select([one for one in chosen if one is not None], keep_in_memory=True)

@@ -66,6 +66,8 @@ def question_about(is_video: bool, prompt: str | None, caption: str | None) -> t
         )
     if CAPTION_FIELD in prompt:
         raise UsageError(f"The prompt {quoted(prompt)} takes a caption. Give what is to be found, as caption.")
+    if OPTIONS_FIELD in prompt:
+        raise UsageError(f"The prompt {quoted(prompt)} lays out a row's options. Give such rows, or another prompt.")
     return prompt, NO_ANNOTATION
 
 

@@ -107,6 +107,8 @@ def evaluation_of(training: Mapping[str, Any], given: Mapping[str, Any]) -> Eval
         raise UsageError(f"evaluate is for models that see, and the run's task is {task}. Its log has its scores.")
     own: JsonDict = {item.name: training.get(item.name) for item in fields(EvaluateConfig)}
     own["metrics"] = _scores_of(training)
+    if training.get("rewards") and "data" not in given:  # Its rewards saw what the model writes.
+        own["likelihood"] = False
     left_out = [*given, *_NOT_FOR_EVALUATION]
     if training.get("output_dir"):
         own["run"] = own["model"] = training["output_dir"]

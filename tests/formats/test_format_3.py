@@ -50,7 +50,7 @@ def test_predictions_are_a_baseline_and_a_finished_run_knows_its_own_files(cli, 
     with Path("classes/README.md").open("a") as card:
         card.write("Mine.")
     cli("train", "--config", "classes/train_config.yaml", "--overwrite")
-    assert [path.name for path in Path("classes/kept").rglob("*") if path.is_file()] == ["README.md"]
+    assert Path("classes/README.md").read_text().endswith("Mine.") and not Path("classes/kept").exists()
 
 
 @pytest.mark.parametrize("run", ["stream", "qlora"])

@@ -142,13 +142,14 @@ def test_a_model_has_room_for_its_longest_answer(cli, config, labelled, plm_fold
     assert len(completion.ids) == room
 
 
-def test_a_template_for_options_is_remembered_from_prepared_rows(config, plm_folder):
+def test_a_template_for_options_is_remembered_from_prepared_rows(cli, config, labelled, plm_folder):
     template = "Q: {question}\n{options}\nPick one."
     rows = [{"question": one, "options": ["So", "Not so"], "answer": "A"} for one in ("Why?", "How?")]
     prepared = prepare_dataset(rows, PLMProcessor.from_pretrained(plm_folder), prompt=template)
     first = train(config("first", data=prepared, training_steps=1)).output_dir
     second = train(config(model=first, data=rows[:1], training_steps=1)).output_dir
     assert task_of(first) == task_of(second) == TaskDefaults(template, kind="options")
+    assert "lays out a row's options" in cli("generate", "--model", first, "--image", labelled[0]["image"], status=1)
 
 
 def test_a_row_with_a_class_leaves_the_other_questions_open(first, labelled):
@@ -156,3 +157,29 @@ def test_a_row_with_a_class_leaves_the_other_questions_open(first, labelled):
     processor = PLMProcessor.from_pretrained(first)
     answers = generate(load_model(first), processor, questions, max_new_tokens=2, return_details=True)
     assert ["probabilities" in answer.details for answer in answers] == [True, False, False]
+
+
+@pytest.mark.parametrize("form", ["prepared", "spelt out"])
+def test_held_out_labels_are_asked_the_question_of_the_training_rows(form, config, labelled, plm_folder, tmp_path):
+    data = prepare_dataset(labelled[:2], PLMProcessor.from_pretrained(plm_folder), prompt=ASKED)
+    if form == "spelt out":
+        data = [{"image": row["image"], "question": ASKED, "answer": row["label"]} for row in labelled[:2]]
+    held_out = write_jsonl(tmp_path / "held.jsonl", labelled[2:])
+    result = train(config(data=data, eval_data=held_out, training_steps=1))
+    for settings in ({}, {"data": held_out}):
+        scored = evaluate(EvaluateConfig(model=result.output_dir, generate=False, **settings))
+        assert scored["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+        assert read_jsonl("predictions.jsonl")[0]["question"] == ASKED
+
+
+def test_a_folder_of_splits_as_eval_data_gives_its_held_out_one(config, labelled, tmp_path):
+    run = train(config(data=labelled, eval_data=scenes.coco(tmp_path / "coco"), training_steps=1)).output_dir
+    evaluate(EvaluateConfig(model=run, generate=False))
+    assert ["val2017" in record["media"][0] for record in read_jsonl("predictions.jsonl")] == [True] * 3
+
+
+def test_a_grpo_run_on_classes_is_evaluated_as_it_was_logged(config, first, labelled, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", labelled)
+    settings = {"objective": "grpo", "rewards": ["choice"], "max_new_tokens": 2, "training_steps": 1}
+    result = train(config(model=first, data=data, eval_data=data, **settings))
+    assert evaluate(EvaluateConfig(model=result.output_dir))["choice"] == result.metrics["eval_choice"]
