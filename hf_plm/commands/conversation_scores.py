@@ -75,6 +75,8 @@ def score_conversations(
         require_same_on_all_ranks({"the number of rows": len(rows.examples)})
 
     if config.generate:
+        labels = Labels.of(rows.examples).kinds
+        scorers = [one.among(labels) for one in scorers]
         scorers = scorers or default_scorers(list(expected_in(rows.examples, processor)), config.strip_full_stop)
     if config.generate and not config.max_new_tokens:
         config = config.with_defaults(max_new_tokens=room_for_answers(rows.examples, processor))

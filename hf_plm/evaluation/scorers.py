@@ -7,9 +7,10 @@ from datasets import Dataset
 from transformers import TrainerState
 
 from hf_plm.answers.kind import AnswerKind, Expected
-from hf_plm.answers.kinds import SCORES, SCORES_BESIDE, default_scores, kind_of_answer
+from hf_plm.answers.kinds import KINDS, SCORES, SCORES_BESIDE, default_scores, kind_of_answer
 from hf_plm.config.shared import LEAST_NEW_TOKENS
 from hf_plm.config.values import Function
+from hf_plm.core.annotation import LabelKind
 from hf_plm.errors import UsageError
 from hf_plm.evaluation.functions import Figures, FunctionLog, Pending, UserFunction
 from hf_plm.generation.engine import Answer
@@ -60,6 +61,14 @@ class Scorer:
             return figures
         own = figures.get(self.name, next(iter(figures.values())))
         return {self.name: own} | {f"{self.name}.{name}": one for name, one in figures.items() if name != self.name}
+
+    def among(self, labels: Collection[str]) -> "Scorer":
+        """Where some rows have the label that it is made for, it passes over the rows of any other kind."""
+        kind = next((one for one in KINDS if not self.is_own and self.name in one.scores), None)
+        # Sets with options often have open questions too, which count towards their accuracy.
+        if kind and {*kind.labels} & {*labels} - {LabelKind.OPTIONS}:
+            return Scorer(self.name, self._strip_full_stop, kind)
+        return self
 
     def may_apply_to(self, accepted: Sequence[str]) -> bool:
         """Whether a row with these accepted answers can get a score. Only ours can tell beforehand."""

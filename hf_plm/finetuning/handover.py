@@ -56,6 +56,8 @@ def hand_over(context: TaskContext, processor: PLMProcessor, data: ConversationD
         saved.task_defaults = saved.task_defaults._replace(max_new_tokens=config.max_new_tokens or 0)
     if config.prompt is None and survey.asks(own := processor.task_defaults.prompt):
         say(f"The rows are asked the model's own question, {quoted(own)}.")
+    if survey.labels.classes and not survey.is_whole:
+        say("The stream is too long to list all its classes. To choose among them, give the saved model classes.")
     return Handover(saved, survey, eval_rows)
 
 

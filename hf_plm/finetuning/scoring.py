@@ -66,7 +66,9 @@ class HeldOutAnswers:
     ) -> None:
         """`taken` are the names of the objective's own metrics, and `classes` are those of the training rows."""
         self._pooled = {one.name for one in (*metrics, *run.rewards) if not one.is_own} & POOLED_SCORES
-        self._run, self._rows, self._metrics, self._taken = run, rows, metrics, taken
+        labels = Labels.of(rows)
+        self._run, self._rows, self._taken = run, rows, taken
+        self._metrics = [one.among(labels.kinds) for one in metrics]
         self._weights, self._is_scored = config.reward_weights, bool(metrics or run.rewards)
         self._shown = _of_different_images(rows, config.sample_answers)
         max_new_tokens = _SAMPLE_ANSWER_TOKENS
@@ -83,7 +85,7 @@ class HeldOutAnswers:
             layout=replace(layout, accumulation=1, num_workers=layout.num_workers if self._is_scored else 0),
             feature_cache=feature_cache,
             likelihood=config.likelihood and not run.rewards,  # A reward must see what the model would write.
-            known_classes=Labels.of(rows).classes_beside(classes),
+            known_classes=labels.classes_beside(classes),
         )
 
     def __call__(self, evaluator: Evaluator, inference: InferenceMode, steps_done: int) -> Report:

@@ -89,7 +89,12 @@ def _snippet(processor: PLMProcessor, survey: Survey, name: str) -> str:
     imports, media, parts = [], [], []
     if "video" in kinds:
         imports.append("import numpy as np")
-        media.append(f'video = np.zeros(({frames}, 480, 640, 3), "uint8")  # Put your own frames here.\n')
+        own = (
+            "all your video's frames here, and its true figures below"
+            if "video_metadata" in options
+            else "your own frames here"
+        )
+        media.append(f'video = np.zeros(({frames}, 480, 640, 3), "uint8")  # Put {own}.\n')
     if "image" in kinds:
         imports.append("from PIL import Image")
         # Where the size decides between one tile and several, it is that of training's images.

@@ -32,6 +32,7 @@ from hf_plm.models.kv_cache import Group, tokens_held, values_per_token
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import Example, Row
 from hf_plm.ranks import ParallelLayout
+from hf_plm.rows.labels import CLASS_PROMPT, OBJECTS_PROMPT
 
 
 class Answer(NamedTuple):
@@ -177,7 +178,9 @@ class Engine:
                 LabelKind.OBJECTS: len(prompt.visuals) == 1,
                 LabelKind.MOMENTS: any(visual.frames for visual in prompt.visuals),
             }
-            annotation = annotation._replace(kind=task.kind) if suits.get(task.kind) else annotation
+            # A model that learned a mixture has no one kind, but the default questions tell.
+            by_question = {CLASS_PROMPT: LabelKind.CLASS if task.classes else "", OBJECTS_PROMPT: LabelKind.OBJECTS}
+            annotation = annotation._replace(kind=task.kind if suits.get(task.kind) else by_question.get(question, ""))
         if annotation.kind == LabelKind.CLASS or (self.classes and not (annotation.kind or prompt.answers)):
             annotation = annotation._replace(
                 kind=LabelKind.CLASS, options=self.classes or self.known_classes or task.classes

@@ -122,6 +122,8 @@ def _checksum(values: JsonDict) -> str:
 def _require_same(before: JsonDict, now: JsonDict, folder: Path, note: str = "") -> None:
     as_stored = json.loads(json.dumps(now))  # Tuples become lists.
     if changed := describe_changes(before, as_stored):
+        if isinstance(before.get(StateKey.DATA), list) and before[StateKey.DATA] != as_stored.get(StateKey.DATA):
+            changed = "the data was another: the stream's files, their content or their weights have changed"
         raise UsageError(
             f"{folder} cannot be resumed, because {changed}. Put that back, or start a new run. {note}".strip()
         )

@@ -232,6 +232,11 @@ def test_a_mixture_holds_out_the_split_that_all_its_sources_have(cli, colours, p
     assert "The split val is held out" in trained
     cli("evaluate", "--model", "run", "--data", *sources, "--max-new-tokens", 2)
     assert [("/val" in record["media"][0]) for record in read_jsonl("predictions.jsonl")] == [True] * 9
+    named = json.loads(cli("evaluate", "--model", "run", "--metrics", "choice", "iou", "--max-new-tokens", 2).out)
+    assert named["choice_rows"] == 6
+    new = ("--data", colours / "val/red/4.png", "--predictions", "new.jsonl")
+    cli("generate", "--model", "run", "--prompt", "Which class is this?", *new)
+    assert read_jsonl("new.jsonl")[0]["probabilities"].keys() == COLOURS.keys()
     (colours / "val").rename(colours / "test")
     assert "no held-out split of one name" in cli("check", *sources, "--model", plm_folder)
 
@@ -256,3 +261,11 @@ def test_a_stream_of_moments_takes_their_reward_and_choice_passes_over_them(cli,
     rows = [moment, {"image": str(media / "coffee.jpg"), "label": "mug"}]
     evaluate(EvaluateConfig(model=plm_folder, data=rows, metrics=["choice"], max_new_tokens=2))
     assert [record.get("choice") is not None for record in read_jsonl("predictions.jsonl")] == [False, True]
+
+
+def test_a_named_metric_keeps_to_the_rows_of_its_label(config, media, tmp_path):
+    rows = [{"image": str(media / "coffee.jpg"), "label": "mug"}, {"question": "Why?", "answer": "So."}]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    result = train(config(data=data, eval_data=data, metrics=["choice"], max_new_tokens=2, training_steps=1))
+    scores = evaluate(EvaluateConfig(model=result.output_dir))
+    assert (result.metrics["eval_choice"], scores["choice"], scores["choice_rows"]) == (1, 1, 1)

@@ -208,8 +208,8 @@ class SmolVlm2Layout(SmolVlmLayout):
 
     def video_notes(self, stock: StockSettings) -> list[str]:
         return [
-            "**Frames in place of a video file:** training took them to be a second apart. Give transformers an array "
-            "of them, with `video_metadata` that says so.",
+            "**Video:** the prompt holds each frame's time. Give transformers all of a file's frames, with its true "
+            "`total_num_frames`, `fps` and `duration` in `video_metadata`. A list of images was taken at 1 fps.",
             "**An image and a video in one conversation:** transformers fails. Use `PLMProcessor`.",
             *(
                 f"**Video:** transformers leaves out the system text, unless you pass `{one}`."
