@@ -14,6 +14,7 @@ LEDGER_FILE = "training_rows.arrow"
 STATE_FILE = "training_state.json"
 SHARDED_VERSION = 2  # of that file in a sharded checkpoint; in any other, it is 1
 OPTIMIZER_FILE = "optimizer.pt"
+BATCHES_FILE = "plm_batches.json"  # `PLMTrainer` writes it, and a stock `Trainer` does not.
 CARD_FILE = "README.md"
 PLOT_FILE = "loss.png"
 ADAPTER_FOLDER = "adapter"

@@ -13,12 +13,14 @@ from hf_plm.models.configured import processor_for_reports
 from hf_plm.objectives.registry import objective_named
 from hf_plm.reports.console import print_check
 from hf_plm.reports.summary import by_cause, check
+from hf_plm.runs.settings import with_models_box_format
 from hf_plm.sources.options import ReadOptions
 from hf_plm.sources.spec import parse_sources
 from hf_plm.storage import JsonDict
 
 
 def run(config: CheckConfig) -> int:
+    config = with_models_box_format(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
     report = _report(config, "data", options)
     reports = [report]

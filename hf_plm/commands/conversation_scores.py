@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -27,6 +28,7 @@ from hf_plm.evaluation.scorers import (
     require_columns,
     room_for_answers,
 )
+from hf_plm.families.layout import OWN_FILE
 from hf_plm.generation.engine import Engine
 from hf_plm.generation.predictions import (
     EarlierPredictions,
@@ -34,6 +36,7 @@ from hf_plm.generation.predictions import (
     unanswered_record,
 )
 from hf_plm.generation.sampling import Sampling
+from hf_plm.hub import find_file
 from hf_plm.models.attention import supports_packed_attention, use_packed_attention
 from hf_plm.models.configured import load_for_inference, load_processor
 from hf_plm.models.devices import dtype_of, inference
@@ -45,9 +48,11 @@ from hf_plm.processor.example import ROW_COLUMNS, Example
 from hf_plm.processor.folder import task_defaults_in
 from hf_plm.ranks import ParallelLayout, main_process_first, require_same_on_all_ranks
 from hf_plm.rows.row_columns import RowColumns
+from hf_plm.run_folder import run_holding
 from hf_plm.sources.arrow import column
 from hf_plm.sources.options import ReadOptions
 from hf_plm.sources.spec import parse_sources
+from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.training.distributed import parallel_layout, start_accelerator
 
 
@@ -116,7 +121,7 @@ def _read(config: EvaluateConfig, processor: PLMProcessor, scorers: list[Scorer]
     used = [name for scorer in scorers for name in scorer.columns] + [config.group_by or ""]
     options = ReadOptions.from_config(config, kind).using(filter(None, used))
     options = replace(options, teaches=bool(config.eval_share))  # A share is taken of the rows that training takes.
-    options = (options.teaching_as if config.eval_share else options.asking_as)(_task(config, processor))
+    options = (options.teaching_as if config.eval_share else options.asking_as)(_task_with_system(config, processor))
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     rows = load_eval_rows(config, sources, processor, options, rejects_beside(config.predictions), rows_of_run)
     require_columns(scorers, rows.examples)
@@ -127,6 +132,14 @@ def _task(config: EvaluateConfig, processor: PLMProcessor) -> TaskDefaults:
     """A base model is compared with its run under the same question, and among the same classes."""
     of_run = task_defaults_in(config.run) if config.run else NO_TASK
     return processor.task_defaults if of_run == NO_TASK else of_run
+
+
+def _task_with_system(config: EvaluateConfig, processor: PLMProcessor) -> TaskDefaults:
+    """And under the same system text, which the run's own tokenizer has as its default."""
+    task, run = _task(config, processor), config.run
+    if task.system is None and run and run_holding(Path(config.model or "")) != Path(run) and find_file(run, OWN_FILE):
+        return task._replace(system=PLMTokenizer.from_pretrained(run).default_system)
+    return task
 
 
 def _engine(

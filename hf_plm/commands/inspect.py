@@ -17,6 +17,7 @@ from hf_plm.reports.console import print_rows
 from hf_plm.reports.page import render_page
 from hf_plm.reports.rows import view_row
 from hf_plm.reports.summary import histogram
+from hf_plm.runs.settings import with_models_box_format
 from hf_plm.sources.arrow import column
 from hf_plm.sources.options import ReadOptions
 from hf_plm.sources.spec import parse_sources
@@ -28,6 +29,7 @@ _PAGE = "a page that inspect wrote"
 
 
 def run(config: InspectConfig) -> int:
+    config = with_models_box_format(config)
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     output = OutputFile("html", config.html, config) if config.html else None
     if output:

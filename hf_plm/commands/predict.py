@@ -16,6 +16,7 @@ from torch import nn
 
 from hf_plm.config.base import required
 from hf_plm.config.commands import GenerateConfig
+from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.core.conversation import RowKind
 from hf_plm.core.origin import Origin
 from hf_plm.data.dataset import load_examples
@@ -48,6 +49,7 @@ from hf_plm.processor.folder import task_defaults_in
 from hf_plm.ranks import ParallelLayout, main_process_first, on_first_rank, require_same_on_all_ranks
 from hf_plm.rows.media import kind_of
 from hf_plm.rows.prompts import question_about
+from hf_plm.runs.settings import with_models_box_format
 from hf_plm.sources.files import holds_rows
 from hf_plm.sources.folders import bare_media
 from hf_plm.sources.options import ReadOptions
@@ -61,6 +63,7 @@ logger = get_logger(__name__)
 
 
 def predict(config: GenerateConfig) -> int:
+    config = with_models_box_format(config)
     predictions = PredictionsFile(config.predictions, config)
     require_own_rejects(config.predictions, config)
     coco_results = CocoResults(config.coco_results, config) if config.coco_results else None
@@ -94,7 +97,7 @@ def _predict(config: GenerateConfig, predictions: PredictionsFile) -> None:
         model, processor, identities, answer = open_job(
             config, accelerator.device, parallel_layout(accelerator, config)
         )
-    keys = _keys(config, identities, weights_fingerprint(model))
+    keys = _keys(config, identities, weights_fingerprint(model), processor.task_defaults if processor else NO_TASK)
     require_same_on_all_ranks({"the rows and the model": xxhash.xxh3_64_hexdigest("".join(keys).encode())})
     precision = resolve_precision(config.precision)
     done_keys = set(on_first_rank(accelerator, _keep_earlier, path, keys, precision, config.overwrite))
@@ -195,7 +198,7 @@ def _row_about(file: Path, prompt: str | None, caption: str | None) -> JsonDict:
     return row | ({"annotation": annotation.to_json()} if annotation.kind else {})
 
 
-def _keys(config: GenerateConfig, identities: pa.Table, model: str) -> list[str]:
+def _keys(config: GenerateConfig, identities: pa.Table, model: str, task: TaskDefaults) -> list[str]:
     settings: list[object] = [
         model,
         config.max_new_tokens,
@@ -204,6 +207,7 @@ def _keys(config: GenerateConfig, identities: pa.Table, model: str) -> list[str]
     ]
     settings += [config.json_schema] if config.json_schema is not None else []
     settings += [config.likelihood, config.classes] if config.classes or not config.likelihood else []
+    settings += [task.kind, task.classes] if task.kind or task.classes else []
     keys, seen = [], dict[str, int]()
     for row in identities.select(["origin", "content", "digests"]).to_pylist():
         text = json.dumps([*settings, Origin(row["origin"]).short, row["content"], row["digests"]])

@@ -12,6 +12,7 @@ from hf_plm.log import get_logger, say
 from hf_plm.models.configured import load_processor
 from hf_plm.objectives.registry import objective_named
 from hf_plm.processor.example import NO_PAIR
+from hf_plm.runs.settings import with_models_box_format
 from hf_plm.sources.options import ReadOptions
 from hf_plm.sources.spec import parse_sources
 
@@ -19,6 +20,7 @@ logger = get_logger(__name__)
 
 
 def run(config: PrepareConfig) -> int:
+    config = with_models_box_format(config)
     folder = Path(required(config.output_dir, "output_dir"))
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     if any(source.weight for source in sources):

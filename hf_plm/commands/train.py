@@ -30,7 +30,13 @@ from hf_plm.ranks import ParallelLayout, main_process_first, on_first_rank, requ
 from hf_plm.runs.best import delivered_metrics
 from hf_plm.runs.directory import Opening, RunDirectory, Status
 from hf_plm.runs.ledger import Ledger
-from hf_plm.runs.settings import inherited_settings, stored_settings, with_own_settings, without_local_paths
+from hf_plm.runs.settings import (
+    inherited_settings,
+    stored_settings,
+    with_models_box_format,
+    with_own_settings,
+    without_local_paths,
+)
 from hf_plm.runs.state import StateKey, TrainingState
 from hf_plm.storage import JsonDict
 from hf_plm.training.context import TaskContext
@@ -107,7 +113,9 @@ def train(
         say(f"Resuming with the run's own {inherited}.")
     if should_launch(config):
         return launch("train", config, in_memory=model is not None or bool(callbacks or transform))
-    if not (config := _with_held_out_split(config)).evaluates:
+    if not (config.resume and stored_settings(Path(config.output_dir or ""))):  # A resumed run must gain no setting.
+        config = _with_held_out_split(with_models_box_format(config))
+    if not config.evaluates:
         config.require_no_evaluation()
     config.warn_of_idle_settings(objective_named(config.objective).idle_settings(config))
     with explain_lost_processes(), explain_full_disk(), ExitStack() as stack, explain_out_of_memory(config):
@@ -219,16 +227,8 @@ def _check_call(
 
 
 def _with_held_out_split(config: TrainConfig) -> TrainConfig:
-    """A resumed run has its own settings by now, and must not gain any."""
-    is_resumed = config.resume and stored_settings(Path(config.output_dir or ""))
-    if (
-        config.eval_split
-        or config.eval_share
-        or config.is_dry_run
-        or config.task != CONVERSATION
-        or is_resumed
-        or "eval_split" in config.given
-    ):
+    is_chosen = config.eval_split or config.eval_share or "eval_split" in config.given
+    if is_chosen or config.is_dry_run or config.task != CONVERSATION:
         return config
     if split := held_out_split(config, "data" if config.eval_data is None else "eval_data"):
         say(f"The split {split} is held out.")

@@ -45,6 +45,9 @@ inputs = processor.apply_chat_template(
 output = model.generate(**inputs, max_new_tokens={max_new_tokens}, do_sample=False)
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```"""
+_CLASSES_NOTE = (
+    "That writes its answer freely. `hf-plm generate` chooses the likeliest of the classes in `plm_processor.json`."
+)
 _ANY_QUESTION, _ANY_SIZE = "What is this?", (640, 480)
 
 
@@ -54,6 +57,7 @@ def usage_notes(processor: PLMProcessor, survey: Survey, name: str) -> str:
     sections = [
         _snippet(processor, survey, name),
         _system_note(processor, survey),
+        _CLASSES_NOTE if processor.task_defaults.classes else "",
         "`hf_plm.PLMProcessor` takes the same calls, and always gives the ids and pixels of training. transformers' "
         "`AutoProcessor` is saved with the settings that suit most of the training rows, and "
         + ("differs here:" if differences else "cuts images as training did."),

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from transformers import BatchFeature, ProcessorMixin
 
-from hf_plm.core.annotation import NO_TASK, TaskDefaults
+from hf_plm.core.annotation import NO_TASK
 from hf_plm.core.conversation import OVERFLOWS, TILINGS
 from hf_plm.core.origin import Origin
 from hf_plm.errors import UsageError, require_at_least, require_choice
@@ -23,7 +23,7 @@ from hf_plm.media.visuals import Visual
 from hf_plm.processor.calling import STOCK_SETTINGS, chat_ending, fold_chat, fold_texts, model_inputs, split_options
 from hf_plm.processor.encoder import Encoder
 from hf_plm.processor.example import ANNOTATION, EXAMPLE_SCHEMA, Example, Row
-from hf_plm.processor.folder import LAYOUTS, read_settings, write_settings
+from hf_plm.processor.folder import LAYOUTS, read_settings, task_defaults_in, write_settings
 from hf_plm.processor.in_memory import parse_batch
 from hf_plm.rows.parser import ParseOptions
 from hf_plm.storage import JsonDict, PathLike, expand_user
@@ -143,7 +143,7 @@ class PLMProcessor(ProcessorMixin):
             known = [*(item.name for item in fields(cls)), *STOCK_SETTINGS, *layout.stock_options]
             raise UsageError(f"PLMProcessor has no setting {unknown[0]}. It takes {', '.join(known)}.")
         stock = settings.pop("stock", None)
-        task_defaults = TaskDefaults.from_record(settings.pop("task", {}))
+        task_defaults = task_defaults_in(expand_user(source), hub_options) if settings.pop("task", None) else NO_TASK
         processor = cls(tokenizer, **settings | options)
         processor.task_defaults = task_defaults
         if stock and options.items() <= settings.items():

@@ -4,20 +4,24 @@ import os
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from hf_plm.config.base import Config
+from hf_plm.config.commands import CheckConfig, GenerateConfig, InspectConfig, PrepareConfig
 from hf_plm.config.parsing import read_settings, typed
 from hf_plm.config.shared import CLASSIFICATION, CONVERSATION
 from hf_plm.config.train import EvaluateConfig, TrainConfig
 from hf_plm.config.values import Location, holds
 from hf_plm.errors import UsageError
 from hf_plm.formats import settings_as_meant
+from hf_plm.log import say
 from hf_plm.run_folder import CONFIG_FILE, run_holding
 from hf_plm.sources.spec import hub_name
 from hf_plm.storage import JsonDict, parse_yaml
+
+_Reading = TypeVar("_Reading", CheckConfig, GenerateConfig, InspectConfig, PrepareConfig, TrainConfig)
 
 _FUNCTIONS = ("metrics", "rewards")
 # They were chosen for training.
@@ -68,6 +72,17 @@ def with_own_settings(config: TrainConfig) -> TrainConfig:
         config = config.with_defaults(**own)
     config.check_together()
     return config
+
+
+def with_models_box_format(config: _Reading) -> _Reading:
+    """A run's model goes on with boxes as that run's files had them, as `evaluate` does."""
+    if "box_format" in config.given or not (run := config.model and run_holding(Path(config.model))):
+        return config
+    stored = parse_yaml((path := run / CONFIG_FILE).read_bytes(), str(path))
+    own = _typed({name: stored[name] for name in stored.keys() & {"box_format"}}, path)
+    if own.get("box_format", config.box_format) != config.box_format:
+        say(f"Boxes are read as {own['box_format']}, as in {run}.")
+    return config.with_defaults(**own)
 
 
 def inherited_settings(config: Config) -> str:

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, Trainer, TrainingArguments
 from hf_plm.batching.budget import BatchBudget
 from hf_plm.config.shared import LEAST_NEW_TOKENS
 from hf_plm.errors import UsageError, describe_changes, quoted
+from hf_plm.run_folder import BATCHES_FILE
 from hf_plm.storage import JsonDict, read_record, write_record
 
 _BY_TOKENS = "batches are planned by their tokens, and hold every row once"
@@ -91,7 +92,6 @@ def generation_options(args: TrainingArguments, given: JsonDict) -> JsonDict:
 
 
 FORMAT_VERSION = 1
-_RECORD_FILE = "plm_batches.json"
 _RECORDED = ("max_tokens", "max_rows", "max_batch_tiles", "packing", "share_prefix", "max_group_size")
 
 
@@ -102,17 +102,17 @@ def row_limit(batch_size: int, has_max_tokens: bool) -> int | None:
 
 def write_limits(budget: BatchBudget, checkpoint: Path) -> None:
     checkpoint.mkdir(parents=True, exist_ok=True)
-    write_record(checkpoint / _RECORD_FILE, FORMAT_VERSION, _limits(budget))
+    write_record(checkpoint / BATCHES_FILE, FORMAT_VERSION, _limits(budget))
 
 
 def has_limits(checkpoint: Path) -> bool:
     """A checkpoint without them is of a run whose batches had no limit on rows."""
-    return (checkpoint / _RECORD_FILE).is_file()
+    return (checkpoint / BATCHES_FILE).is_file()
 
 
 def require_same_limits(budget: BatchBudget, checkpoint: Path, finds_max_tokens: bool) -> None:
     """`Trainer` resumes by skipping a number of batches, so with other batches it would repeat and miss rows."""
-    before, now = read_record(checkpoint / _RECORD_FILE, FORMAT_VERSION), _limits(budget)
+    before, now = read_record(checkpoint / BATCHES_FILE, FORMAT_VERSION), _limits(budget)
     if finds_max_tokens:  # `Trainer` restores it.
         now["max_tokens"] = before["max_tokens"]
     if before != now:

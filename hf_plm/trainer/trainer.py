@@ -402,6 +402,8 @@ class PLMTrainer(Trainer):
         if self.args.should_save and self._survey.rows:
             saved, collator = with_shared_system(self.processing_class, self._survey), self.data_collator
             remembering(saved, self._survey, None, collator.prompt, collator.system).save_pretrained(folder)
+            if not self._resumes_without_limits:
+                write_limits(self._train_budget, folder)
 
 
 def embedding_noise(model: nn.Module, batch: PackedBatch, alpha: float | None) -> AbstractContextManager[object]:

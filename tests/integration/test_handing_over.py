@@ -28,7 +28,7 @@ def test_the_cards_snippet_prints_the_trained_models_answer(config, data_file, c
     row = {"image": names["image"], "question": "What is this?"}
     processor = PLMProcessor.from_pretrained(folder)
     assert names["inputs"]["input_ids"].equal(PLMCollator(processor, for_generation=True)([row])["input_ids"])
-    assert capsys.readouterr().out == generate(load_model(folder), processor, [row], max_new_tokens=32)[0] + "\n"
+    assert capsys.readouterr().out == generate(load_model(folder), processor, [row])[0] + "\n"
 
 
 def test_the_stock_processor_gives_trainings_ids_with_the_cards_call(plm_folder, processor, media, tmp_path):

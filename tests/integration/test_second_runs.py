@@ -8,7 +8,7 @@ import scenes
 from datasets import Dataset
 from helpers import read_jsonl, write_jsonl
 from PIL import Image
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from hf_plm import (
     EvaluateConfig,
@@ -183,3 +183,34 @@ def test_a_grpo_run_on_classes_is_evaluated_as_it_was_logged(config, first, labe
     settings = {"objective": "grpo", "rewards": ["choice"], "max_new_tokens": 2, "training_steps": 1}
     result = train(config(model=first, data=data, eval_data=data, **settings))
     assert evaluate(EvaluateConfig(model=result.output_dir))["choice"] == result.metrics["eval_choice"]
+
+
+def test_a_stock_trainers_model_does_not_choose_among_the_classes_that_it_began_with(first, labelled, tmp_path):
+    processor = PLMProcessor.from_pretrained(first)
+    rows = prepare_dataset([row | {"label": "cat"} for row in labelled], processor)
+    arguments = TrainingArguments(tmp_path / "stock", max_steps=1, save_strategy="no", report_to=[])
+    trainer = Trainer(load_model(first), arguments, PLMCollator(processor), rows, processing_class=processor)
+    trainer.train()
+    trainer.save_model()
+    assert task_of(tmp_path / "stock") == TaskDefaults(ASKED, kind="class")
+
+
+def test_boxes_and_the_system_text_are_read_as_in_the_first_run(cli, config, labelled, plm_folder, tmp_path):
+    row = {"image": labelled[0]["image"], "objects": [{"label": "dot", "bbox": [2, 4, 6, 8]}]}
+    data, answer = write_jsonl(tmp_path / "rows.jsonl", [row]), "dot [100,200,300,400]"
+    first = train(config("first", data=data, box_format="xyxy", system="Find.", training_steps=1)).output_dir
+    second = train(config(model=first, data=data, eval_data=data, training_steps=1)).output_dir
+    assert answer in cli("inspect", data, "--model", second)
+    cli("generate", "--model", second, "--data", data, "--predictions", "new.jsonl", "--max-new-tokens", 2)
+    cli("evaluate", "--model", plm_folder, "--run", second, "--max-new-tokens", 2)
+    for (record,) in map(read_jsonl, ("new.jsonl", "predictions.jsonl")):
+        assert record["answers"] == [answer] and "Find." in record["prompt"]
+
+
+def test_answers_that_were_chosen_among_other_classes_are_not_kept(cli, first, labelled):
+    arguments = ("generate", "--model", first, "--data", labelled[0]["image"], "--predictions", "new.jsonl")
+    cli(*arguments)
+    processor = PLMProcessor.from_pretrained(first)
+    processor.task_defaults = processor.task_defaults._replace(classes=("cat", "dog"))
+    processor.save_pretrained(first)
+    assert "--overwrite" in cli(*arguments, status=1)

@@ -264,8 +264,10 @@ def test_a_stream_of_moments_takes_their_reward_and_choice_passes_over_them(cli,
 
 
 def test_a_named_metric_keeps_to_the_rows_of_its_label(config, media, tmp_path):
-    rows = [{"image": str(media / "coffee.jpg"), "label": "mug"}, {"question": "Why?", "answer": "So."}]
+    # Whichever class the model gives this image, one of the two rows is right.
+    rows = [{"image": str(media / "coffee.jpg"), "label": name} for name in ("mug", "cup")]
+    rows.append({"question": "Why?", "answer": "So."})
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
     result = train(config(data=data, eval_data=data, metrics=["choice"], max_new_tokens=2, training_steps=1))
     scores = evaluate(EvaluateConfig(model=result.output_dir))
-    assert (result.metrics["eval_choice"], scores["choice"], scores["choice_rows"]) == (1, 1, 1)
+    assert (result.metrics["eval_choice"], scores["choice"], scores["choice_rows"]) == (0.5, 0.5, 2)

@@ -38,6 +38,8 @@ def image_row(name="a.png", *texts):
 def test_mapping_by_hand_and_in_several_processes_gives_the_same(data_file, processor, examples):
     rows = read_conversations(data_file).select([1, *range(12)])  # text first: no media to infer types from
     by_hand = rows.map(processor.encode_batch, batched=True, batch_size=1, remove_columns=rows.column_names)
+    assert set(by_hand["example_annotation"]) == {""}  # A batch cannot know that no later row has one.
+    by_hand = by_hand.remove_columns("example_annotation")
     assert by_hand.to_list()[1:] == examples.to_list() == prepare_dataset(rows, processor, num_proc=2).to_list()[1:]
 
 
