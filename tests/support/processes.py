@@ -33,9 +33,7 @@ class Python:
     """`python ARGUMENTS`, in a process group of its own."""
 
     def __init__(self, *arguments, **variables):
-        # The server reads these when it imports. With bars on, each rank that prepares the data itself shows one.
-        at_import = {"PYTHONPATH": os.pathsep.join(sys.path), "HF_DATASETS_DISABLE_PROGRESS_BARS": "0"}
-        with patch.dict(os.environ, at_import):
+        with patch.dict(os.environ, {"PYTHONPATH": os.pathsep.join(sys.path)}):  # The server imports from there.
             multiprocessing.forkserver.ensure_running()
         self._log = tempfile.NamedTemporaryFile("r", encoding="utf-8")  # noqa: SIM115
         environment = os.environ | {name: str(value) for name, value in variables.items()}
