@@ -116,8 +116,7 @@ class PLMCollator:
             system=self.system,
             for_prompts=self.for_generation,
             lacks_features=True,
-        )
-        options = (options.asking_as if self.for_generation else options.teaching_as)(self.processor.task_defaults)
+        ).asking_as(self.processor.task_defaults)
         rows = with_media_under(rows, self.media_root) if self.media_root else rows
         raw = [as_file(row) for row in rows if not is_example(row)]
         if not (raw or self.for_generation):

@@ -44,7 +44,7 @@ def _report(config: CheckConfig, setting: str, options: ReadOptions) -> JsonDict
     try:
         sources = parse_sources(required(getattr(config, setting), setting), config.datasets_yaml)
         processor = processor_for_reports(config)
-        options = options.teaching_as(processor.task_defaults)
+        options = options.asking_as(processor.task_defaults)
         return check(read_rows(sources, options), processor, options)
     except DataError as error:  # There is nothing to read.
         return {"data": ", ".join(config.as_dict()[setting]), "errors": by_cause([error])}

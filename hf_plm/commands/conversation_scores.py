@@ -121,7 +121,7 @@ def _read(config: EvaluateConfig, processor: PLMProcessor, scorers: list[Scorer]
     used = [name for scorer in scorers for name in scorer.columns] + [config.group_by or ""]
     options = ReadOptions.from_config(config, kind).using(filter(None, used))
     options = replace(options, teaches=bool(config.eval_share))  # A share is taken of the rows that training takes.
-    options = (options.teaching_as if config.eval_share else options.asking_as)(_task_with_system(config, processor))
+    options = options.asking_as(_task_with_system(config, processor))
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     rows = load_eval_rows(config, sources, processor, options, rejects_beside(config.predictions), rows_of_run)
     require_columns(scorers, rows.examples)

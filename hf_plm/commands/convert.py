@@ -54,7 +54,7 @@ def convert(
             return to
         if to != "transformers":
             raise UsageError(f"{source} is a {family.image_layout.name}, which Meta's code cannot run. Leave out to.")
-        processor.save_pretrained(folder)
+        processor.vouching().save_pretrained(folder)
         if checkpoint:
             _set_token_ids(model, processor)
         save_model(model, folder, new_dtype or model.dtype)

@@ -36,7 +36,7 @@ def run(config: InspectConfig) -> int:
         output.require_free_for(_PAGE)
     processor = processor_for_reports(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
-    options = options.teaching_as(processor.task_defaults)
+    options = options.asking_as(processor.task_defaults)
     rows = read_rows(sources, options)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())

@@ -27,7 +27,7 @@ def run(config: PrepareConfig) -> int:
         raise UsageError("A prepared dataset holds no weights. Prepare each source alone, and weigh them in train.")
     processor = load_processor(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
-    prepared = read_examples(sources, processor, options.teaching_as(processor.task_defaults))
+    prepared = read_examples(sources, processor, options.asking_as(processor.task_defaults))
     save_prepared(prepared, processor, folder)
     rejects = ", with the skipped rows in rejects.jsonl" if prepared.summary.skipped else ""
     say(f"{prepared.summary}. Saved in {folder}{rejects}.")

@@ -51,6 +51,7 @@ class Annotation(NamedTuple):
 
 
 NO_ANNOTATION = Annotation()
+JSON_LABEL, TEXT_LABEL = "json", "text"  # Rows with these have no `LabelKind`.
 CROWD, DIFFICULT = "crowd", "difficult"
 
 
@@ -67,11 +68,14 @@ class TaskDefaults(NamedTuple):
     kind: str = ""  # the `LabelKind` of all the rows
     classes: Sequence[str] = ()
     max_new_tokens: int = 256  # or more, if the rows' answers need it
+    also_for: Sequence[
+        str
+    ] = ()  # the other labels that were asked `prompt`: `LabelKind`s, `JSON_LABEL` or `TEXT_LABEL`
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> "TaskDefaults":
         task = TaskDefaults(**record)
-        return task._replace(classes=tuple(task.classes))
+        return task._replace(classes=tuple(task.classes), also_for=tuple(task.also_for))
 
 
 NO_TASK = TaskDefaults()

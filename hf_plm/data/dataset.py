@@ -116,7 +116,7 @@ def prepare_dataset(
         allow_urls=allow_urls,
         skip_bad_rows=should_skip(on_error),
         num_proc=num_proc,
-    ).teaching_as(processor.task_defaults)
+    ).asking_as(processor.task_defaults)
     return load_examples([DataSource(rows)], processor, options, rejects).examples
 
 

@@ -35,9 +35,10 @@ def held_out_split(
     options = replace(ReadOptions.from_config(config, RowKind.ANSWERS), split=None)
 
     def has_labels(split: str | None) -> bool:
-        own = replace(options, split=split).teaching_as(task_defaults_in(config.model) if config.model else NO_TASK)
-        rows = RecordParser(own).parse_shards(list_shards(sources, own, streaming=True))
-        return any(not isinstance(row, DataError) and row.is_label for row in islice(rows, _ROWS_LOOKED_AT))
+        own = replace(options, split=split).asking_as(task_defaults_in(config.model) if config.model else NO_TASK)
+        of_sources = (RecordParser(own).parse_shards(list_shards([one], own, streaming=True)) for one in sources)
+        rows = (row for source in of_sources for row in islice(source, _ROWS_LOOKED_AT))
+        return any(not isinstance(row, DataError) and row.is_label for row in rows)
 
     with record_warnings(quiet=True), suppress(DataError):  # Both come again when the rows are read.
         of_each = [

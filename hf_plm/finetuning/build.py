@@ -153,7 +153,7 @@ def _prepare_model(
     checkpointing = plan_memory(memory, free_memory(context.device))
 
     if config.lora_rank:
-        name, adapter_record = store_base(context, model, processor, source)
+        name, adapter_record = store_base(context, model, processor.vouching(), source)
         model = add_lora(model, config, name, tokens)
         if context.lent:
             context.lent.wrapped = model

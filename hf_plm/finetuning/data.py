@@ -57,7 +57,7 @@ class ConversationData:
         self._context, self._processor = context, processor
         self._kind = objective_named(config.objective).rows
         self._as_given = ReadOptions.from_config(config, self._kind).using(used_columns)
-        self._options = self._as_given.teaching_as(processor.task_defaults)
+        self._options = self._as_given.asking_as(processor.task_defaults)
         self.config = config  # with the defaults that follow from the rows
         self.budget = self._budget()
         self.rows: Dataset | None = None  # None for a stream or a dry run

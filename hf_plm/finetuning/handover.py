@@ -54,8 +54,8 @@ def hand_over(context: TaskContext, processor: PLMProcessor, data: ConversationD
         )
     if config.rewards and (config.max_new_tokens or 0) > saved.task_defaults.max_new_tokens:
         saved.task_defaults = saved.task_defaults._replace(max_new_tokens=config.max_new_tokens or 0)
-    if config.prompt is None and survey.asks(own := processor.task_defaults.prompt):
-        say(f"The rows are asked the model's own question, {quoted(own)}.")
+    if config.prompt is None and (own := processor.task_defaults.prompt) and own == saved.task_defaults.prompt:
+        say(f"The model keeps its question, {quoted(own)}, which rows of its task are asked if they have none.")
     if survey.labels.classes and not survey.is_whole:
         say("The stream is too long to list all its classes. To choose among them, give the saved model classes.")
     return Handover(saved, survey, eval_rows)

@@ -34,7 +34,7 @@ def remembering(
     if is_needed and rows is not None:  # Prepared rows took no setting.
         is_needed = bool(PromptReader(processor).rows_with_system(rows, system))
     room = min(room_for(survey.longest_answer), processor.max_length)
-    saved = processor.with_stock_settings(closest_stock_settings(processor, survey))
+    saved = processor.with_stock_settings(closest_stock_settings(processor, survey)).vouching()
     saved.task_defaults = _task(earlier, survey, prompt, aligns)._replace(
         system=system if is_needed else None, max_new_tokens=max(earlier.max_new_tokens, room)
     )
@@ -49,13 +49,16 @@ def _task(earlier: TaskDefaults, survey: Survey, given: str | None, aligns: bool
     prompt = labels.template or next(used, None) or survey.shared_question or given
     if aligns and (earlier.kind, labels.kind) == (LabelKind.OPEN, LabelKind.OPTIONS):  # It goes on reasoning.
         labels = replace(labels, kinds={earlier.kind})
-    if not labels.kind and (prompt in (None, earlier.prompt) or (aligns and earlier.kind)):
-        prompt, labels = (
-            earlier.prompt,
-            replace(labels, kinds={earlier.kind}, classes={*labels.classes, *earlier.classes}),
+    is_mixture = len(labels.kinds) > 1 and prompt == earlier.prompt
+    if not labels.kind and (prompt is None or is_mixture or (aligns and earlier.kind)):
+        task = earlier._replace(prompt=earlier.prompt if given is None else given)
+        labels = replace(labels, classes={*labels.classes, *earlier.classes})
+    elif prompt is None and labels.kind == earlier.kind:
+        task = earlier
+    else:
+        asked = {*labels.kinds, *survey.plain_labels, *(earlier.also_for if prompt == earlier.prompt else ())}
+        task = TaskDefaults(
+            prompt, kind=labels.kind, also_for=tuple(sorted(asked - {labels.kind, ""})) if prompt else ()
         )
-    elif labels.kind == earlier.kind and prompt is None:
-        prompt = earlier.prompt
     lacks_classes = survey.labels.classes and not survey.is_whole  # To choose among only some would be wrong.
-    classes = () if lacks_classes else labels.classes_beside(earlier.classes)
-    return TaskDefaults(prompt, kind=labels.kind, classes=tuple(classes))
+    return task._replace(classes=() if lacks_classes else tuple(labels.classes_beside(earlier.classes)))

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from hf_plm.core.conversation import IGNORE_INDEX
+from hf_plm.core.annotation import JSON_LABEL, TEXT_LABEL
 from hf_plm.data.conversations import RecordParser
 from hf_plm.data.labels import Labels
 from hf_plm.data.prepared import PromptReader, stored_rows
@@ -20,9 +20,11 @@ from hf_plm.errors import DataError, UsageError
 from hf_plm.media.geometry import Grid
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.example import MEDIA_COLUMN, Example, Row
+from hf_plm.tokenizer.layout import loss_spans
 
 # How far each source of a stream is read, in rows: a sample, or further while its rows share a prompt.
 _SAMPLE, _FURTHEST = 256, 20_000
+_ROWS_PER_SAMPLED = 32  # An answer is decoded for one in so many of a stream, and for about so many stored rows.
 _SLOW_ROW = 20  # A row with a video, or one that may need a download, counts as so many.
 _PLACES_AND_SPACES = re.compile(r"<image>|<video>|\s")
 
@@ -44,10 +46,13 @@ class Survey:
     videos: Counter[tuple[int, bool]] = field(default_factory=Counter)  # by frames, and whether none was left out
     labels: Labels = field(default_factory=Labels)
     longest_answer: int = 0  # in tokens
+    plain_labels: set[str] = field(default_factory=set)  # of a sample of the rows that have no `LabelKind`
     _first_media: str = ""
     _first_data: bytes | None = None
 
-    def add_example(self, reader: PromptReader, example: Example) -> None:
+    def add_example(self, processor: PLMProcessor, reader: PromptReader, example: Example) -> None:
+        if self.rows % _ROWS_PER_SAMPLED == 0 or self.rows < _ROWS_PER_SAMPLED:
+            self.sample(processor, example)
         stored = example.to_row()[MEDIA_COLUMN]
         self.add(reader, example.input_ids, stored["media"])
         self.labels.add(example.annotation)
@@ -57,8 +62,12 @@ class Survey:
 
     def add_answers(self, labels: np.ndarray) -> None:
         """Those of one row or of several, end to end."""
-        unlabelled = np.flatnonzero(np.r_[True, labels == IGNORE_INDEX, True])
-        self.longest_answer = max(self.longest_answer, int(np.diff(unlabelled).max()) - 1)
+        self.longest_answer = max([self.longest_answer, *(end - start for start, end in loss_spans(labels))])
+
+    def sample(self, processor: PLMProcessor, example: Example) -> None:
+        if not example.annotation.kind and example.visuals:
+            answer = next(iter(processor.encoder().as_prompt(example).answers), "")
+            self.plain_labels.add(JSON_LABEL if answer.lstrip().startswith(("{", "[{")) else TEXT_LABEL)
 
     def add(self, reader: PromptReader, ids: Sequence[int] | np.ndarray, media_json: str) -> None:
         media, is_first = json.loads(media_json), not self.rows
@@ -103,12 +112,14 @@ def survey_rows(rows: Sequence[Row | Example], processor: PLMProcessor) -> Surve
     survey, reader = Survey(processor.image_layout.tiles_several), PromptReader(processor)
     if not isinstance(rows, Dataset):
         for example in map(Example.from_row, rows):
-            survey.add_example(reader, example)
+            survey.add_example(processor, reader, example)
         return survey
     survey.labels = Labels.of(rows)
     for row in stored_rows(rows):
         if len(row.ids) > 1:  # Any other stands in for a row that a resumed run has lost.
             survey.add(reader, row.ids, row.media)
+    for index in range(0, len(rows), max(len(rows) // _ROWS_PER_SAMPLED, 1)):
+        survey.sample(processor, Example.from_row(rows[index]))
     for batch in rows.select_columns("labels").with_format("arrow").iter(_SAMPLE):
         survey.add_answers(pc.list_flatten(batch["labels"]).to_numpy())
     if survey.questions and not survey.has_different_media:  # Embedded images may agree in name, size and length.
@@ -132,7 +143,7 @@ def survey_stream(stream: InfiniteSources, processor: PLMProcessor) -> Survey:
                 visuals = () if isinstance(example, DataError) else example.visuals
                 work += _SLOW_ROW if may_download or any(visual.frames for visual in visuals) else 1
                 if isinstance(example, Example):
-                    survey.add_example(reader, example)
+                    survey.add_example(processor, reader, example)
     except UsageError:  # A broken file is for training to report, if it gets that far.
         survey.is_whole = False
     return survey

@@ -8,8 +8,8 @@ from hf_plm.errors import UsageError, escape
 from hf_plm.families.layout import OWN_FILE, ImageLayout, StockSettings
 from hf_plm.families.plm.layout import PlmLayout, meta_settings
 from hf_plm.families.smolvlm.layout import SmolVlm2Layout, SmolVlmLayout
-from hf_plm.hub import NO_OPTIONS, HubOptions, MetaCheckpoint, find_file, find_meta_checkpoint, read_json
-from hf_plm.run_folder import ADAPTER_CONFIG_FILE, BATCHES_FILE, require_finished
+from hf_plm.hub import HubOptions, MetaCheckpoint, find_file, find_meta_checkpoint, read_json
+from hf_plm.run_folder import ADAPTER_CONFIG_FILE, require_finished
 from hf_plm.storage import JsonDict, PathLike, read_record, write_record
 
 LAYOUTS: dict[str, type[ImageLayout]] = {one.model_type: one for one in (PlmLayout, SmolVlmLayout, SmolVlm2Layout)}
@@ -34,13 +34,9 @@ def require_supported(source: str, hub_options: HubOptions) -> None:
         raise unsupported(source, config.get("model_type"))
 
 
-def task_defaults_in(source: str, hub_options: HubOptions = NO_OPTIONS) -> TaskDefaults:
-    if not (own_file := find_file(source, OWN_FILE, hub_options)):
-        return NO_TASK
-    task = TaskDefaults.from_record(read_record(own_file, FORMAT_VERSION).get("task", {}))
-    # A stock `Trainer` saves the processor as it came, though it may have taught other classes.
-    is_stock = task.classes and find_file(source, "training_args.bin", hub_options)
-    return task._replace(classes=()) if is_stock and not find_file(source, BATCHES_FILE, hub_options) else task
+def task_defaults_in(folder: str) -> TaskDefaults:
+    own_file = find_file(folder, OWN_FILE)
+    return TaskDefaults.from_record(read_record(own_file, FORMAT_VERSION).get("task", {})) if own_file else NO_TASK
 
 
 def write_settings(

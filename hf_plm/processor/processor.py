@@ -11,23 +11,26 @@ import torch
 import xxhash
 from transformers import BatchFeature, ProcessorMixin
 
-from hf_plm.core.annotation import NO_TASK
+from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.core.conversation import OVERFLOWS, TILINGS
 from hf_plm.core.origin import Origin
 from hf_plm.errors import UsageError, require_at_least, require_choice
 from hf_plm.families.layout import ImageLayout, StockSettings
 from hf_plm.hub import hub_options_in, without_hub_options
+from hf_plm.log import get_logger
 from hf_plm.media.images import empty_tiles, normalize
 from hf_plm.media.transforms import Transform
 from hf_plm.media.visuals import Visual
 from hf_plm.processor.calling import STOCK_SETTINGS, chat_ending, fold_chat, fold_texts, model_inputs, split_options
 from hf_plm.processor.encoder import Encoder
 from hf_plm.processor.example import ANNOTATION, EXAMPLE_SCHEMA, Example, Row
-from hf_plm.processor.folder import LAYOUTS, read_settings, task_defaults_in, write_settings
+from hf_plm.processor.folder import LAYOUTS, read_settings, write_settings
 from hf_plm.processor.in_memory import parse_batch
 from hf_plm.rows.parser import ParseOptions
 from hf_plm.storage import JsonDict, PathLike, expand_user
 from hf_plm.tokenizer import PLMTokenizer
+
+logger = get_logger(__name__)
 
 _TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "chat_template", "default_system")
 _NO_EFFECT = ("trust_remote_code", "use_fast", "backend")  # They choose among implementations, and here there is one.
@@ -94,6 +97,8 @@ class PLMProcessor(ProcessorMixin):
     # The settings, and `StockSettings` for them. It is no field, as it does not change what this class does.
     _stock = cast("tuple[JsonDict, StockSettings] | None", None)
     task_defaults = NO_TASK  # no field either, for the same reason
+    # Its classes hold for the weights that it was opened with, and for those that our own code saves it with.
+    _source, _vouches = cast("Path | None", None), False
 
     def __post_init__(self) -> None:
         if not isinstance(self.tokenizer, PLMTokenizer):
@@ -143,9 +148,9 @@ class PLMProcessor(ProcessorMixin):
             known = [*(item.name for item in fields(cls)), *STOCK_SETTINGS, *layout.stock_options]
             raise UsageError(f"PLMProcessor has no setting {unknown[0]}. It takes {', '.join(known)}.")
         stock = settings.pop("stock", None)
-        task_defaults = task_defaults_in(expand_user(source), hub_options) if settings.pop("task", None) else NO_TASK
+        task_defaults = TaskDefaults.from_record(settings.pop("task", {}))
         processor = cls(tokenizer, **settings | options)
-        processor.task_defaults = task_defaults
+        processor.task_defaults, processor._source = task_defaults, Path(expand_user(source)).resolve()
         if stock and options.items() <= settings.items():
             return processor.with_stock_settings(StockSettings(**stock))
         return processor
@@ -154,6 +159,12 @@ class PLMProcessor(ProcessorMixin):
         """A copy that saves these for transformers' own processor, for as long as its settings stay as they are."""
         other = copy.copy(self)
         other._stock = self.settings, stock
+        return other
+
+    def vouching(self) -> Self:
+        """A copy that saves its classes in any folder, for a caller who knows that they are those of the weights."""
+        other = copy.copy(self)
+        other._vouches = True
         return other
 
     @property
@@ -180,7 +191,11 @@ class PLMProcessor(ProcessorMixin):
         if self.conversation_format == "chatml":
             tokenizer.add_bos_token = False
         layout = replace(self.image_layout, tokenizer=tokenizer)
-        files = write_settings(layout, self.settings, self.stock_settings, self.task_defaults, Path(folder))
+        task = self.task_defaults
+        if task.classes and not (self._vouches or Path(folder).resolve() == self._source):
+            task = task._replace(classes=())
+            logger.info("The classes are not saved in %s, as its model may have learned others.", folder)
+        files = write_settings(layout, self.settings, self.stock_settings, task, Path(folder))
         if push_to_hub:
             self.push_to_hub(hub_options.pop("repo_id", Path(folder).resolve().name), **hub_options)
         return files
@@ -278,7 +293,7 @@ class PLMProcessor(ProcessorMixin):
         if not settings:
             return self
         other = replace(self, **settings)
-        other.task_defaults = self.task_defaults
+        other.task_defaults, other._source, other._vouches = self.task_defaults, self._source, self._vouches
         return other
 
     def _load_pixels(self, visuals: list[Visual]) -> torch.Tensor:
@@ -377,7 +392,7 @@ class PLMProcessor(ProcessorMixin):
         encoder = self.encoder()
         options = ParseOptions(
             columns=columns, ignore_columns=ignore_columns, box_format=box_format, prompt=prompt, system=system
-        ).teaching_as(self.task_defaults)
+        ).asking_as(self.task_defaults)
         rows = [encoder.encode(conversation).to_row() for conversation in parse_batch(batch, options, media_root)]
         # Arrow takes a column's type from the first batch, so none may hold nulls alone.
         annotations = [row[ANNOTATION] or "" for row in rows]

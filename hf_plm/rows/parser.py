@@ -68,26 +68,22 @@ class ParseOptions:
     keep_columns: bool = False  # for scores and rewards
     lacks_features: bool = False  # The rows may have left a dataset, and their classes' names with it.
     from_model: Sequence[str] = ()  # the settings that the user left to the model
-    prompt_kind: str | None = None  # If it is set, a row with another kind of label is not asked `prompt`.
+    prompt_is_for: Sequence[str] | None = None  # If it is set, a row with any other label is not asked `prompt`.
 
     def __post_init__(self) -> None:
         require_choice("box_format", self.box_format, BOX_FORMATS)
         if isinstance(self.ignore_columns, str):
             object.__setattr__(self, "ignore_columns", [self.ignore_columns])
 
-    def teaching_as(self, task: TaskDefaults) -> Self:
-        """Rows that go on with a model's task are asked as its training rows were, unless a setting says otherwise."""
+    def asking_as(self, task: TaskDefaults) -> Self:
+        """Rows are asked as the model's training rows were, unless a setting says otherwise."""
         own: dict[str, Any] = {
             name: value
             for name in ("prompt", "system")
             if getattr(self, name) is None and (value := getattr(task, name)) is not None
         }
-        return replace(self, from_model=tuple(own), prompt_kind=task.kind if "prompt" in own else None, **own)
-
-    def asking_as(self, task: TaskDefaults) -> Self:
-        """A model that learned plain answers may be tested on labels, so its question serves those too."""
-        options = self.teaching_as(task)
-        return replace(options, prompt_kind=options.prompt_kind or None)
+        labels = (task.kind, *task.also_for) if "prompt" in own else None
+        return replace(self, from_model=tuple(own), prompt_is_for=labels, **own)
 
 
 class ParsedRow(NamedTuple):
@@ -140,7 +136,7 @@ class RowParser:
             if isinstance(given, Sidecar) and not (row.find(*TEXT_COLUMNS) or options.columns):
                 row = fields_as_answer(given, self.mapping.hidden) or row
         add_box_format(row, options.box_format)
-        label, prompt = label_and_prompt(row, options.prompt, options.prompt_kind, options.for_prompts, media_root)
+        label, prompt = label_and_prompt(row, options.prompt, options.prompt_is_for, options.for_prompts, media_root)
         asks_for_caption = prompt is not None and is_caption(row)
         if prompt is not None and not asks_for_caption:
             row.put("question", prompt, "question")

@@ -1,6 +1,8 @@
 """The settings `prompt` and `system`, which serve the rows that have none."""
 
-from hf_plm.core.annotation import CAPTION_FIELD, NO_ANNOTATION, Annotation, LabelKind
+from collections.abc import Sequence
+
+from hf_plm.core.annotation import CAPTION_FIELD, JSON_LABEL, NO_ANNOTATION, TEXT_LABEL, Annotation, LabelKind
 from hf_plm.core.conversation import Conversation, Message
 from hf_plm.errors import DataError, UsageError, quoted
 from hf_plm.rows.answers import ALL_ANSWERS, ANSWERS
@@ -16,23 +18,24 @@ _ASKING = (*CHATS, *QUESTIONS, "instruction", "prompt", "prefix")
 
 
 def label_and_prompt(
-    row: Fields, prompt: str | None, prompt_kind: str | None, for_prompts: bool, media_root: str
+    row: Fields, prompt: str | None, is_for: Sequence[str] | None, for_prompts: bool, media_root: str
 ) -> tuple[Label, str | None]:
-    """A prompt with a `prompt_kind` is a model's own, and a row of another task keeps the default for its label."""
-    if prompt_kind in (LabelKind.BOX, LabelKind.MOMENTS) and has_video(row) != (prompt_kind == LabelKind.MOMENTS):
+    """A model's own prompt `is_for` some kinds of label. A row with another keeps its default, if it has one."""
+    sought = LabelKind.MOMENTS if has_video(row) else LabelKind.BOX
+    if is_for is not None and CAPTION_FIELD in (prompt or "") and sought not in is_for:
         prompt = None
     label = take_label(row, prompt, for_prompts, media_root)
-    if prompt is not None and prompt_kind is not None and _is_of_another_task(row, label, prompt, prompt_kind):
+    if prompt is not None and is_for is not None and not _is_among(row, label, is_for):
         prompt = None
     return label, _prompt_for(row, prompt, label, for_prompts)
 
 
-def _is_of_another_task(row: Fields, label: Label, prompt: str, prompt_kind: str) -> bool:
-    if label.annotation.kind:
-        return label.annotation.kind != prompt_kind
+def _is_among(row: Fields, label: Label, kinds: Sequence[str]) -> bool:
+    if kind := label.annotation.kind:  # A class's name is a text, too.
+        return kind in kinds or (kind == LabelKind.CLASS and TEXT_LABEL in kinds)
     if is_caption(row):
-        return bool(prompt_kind) or prompt == JSON_PROMPT or not row.find(*MEDIA_KEYS)
-    return bool(prompt_kind) and _has_json_label(row)
+        return TEXT_LABEL in kinds and bool(row.find(*MEDIA_KEYS))
+    return JSON_LABEL in kinds or not _has_json_label(row)
 
 
 def _has_json_label(row: Fields) -> bool:

@@ -122,7 +122,7 @@ class StreamedBatches:
             while examples := self.collator.encode(list(islice(rows, _STREAM_BUFFER))):
                 is_empty = False
                 for example in () if self.survey.is_whole else examples:
-                    self.survey.add_example(reader, example)
+                    self.survey.add_example(self.collator.processor, reader, example)
                 yield examples
             self.survey.is_whole = True
             if is_empty:

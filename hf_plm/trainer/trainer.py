@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import DynamoBackend
+from datasets import Dataset
 from torch import nn
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerControl
@@ -146,6 +147,7 @@ class PLMTrainer(Trainer):
         self._resumes_without_limits = False
         self._generation_options: JsonDict = {}
         self._survey = Survey()  # of the training rows
+        self._rows: Dataset | None = None  # those, if they are stored
         # Trainer's NEFTune would scale the noise by the length of a packed batch, not by each row's.
         self._noise_alpha, self.neftune_noise_alpha = self.neftune_noise_alpha, None
         if self.args.auto_find_batch_size:  # It shrinks this number until a step fits.
@@ -215,6 +217,7 @@ class PLMTrainer(Trainer):
             return trainer_loader(None, self._packer(self.data_collator), batches, args)
         examples = as_examples(dataset, self.data_collator)
         self._survey = survey_rows(examples, self.processing_class)
+        self._rows = examples if isinstance(examples, Dataset) else None
         if transform := self.data_collator.transform:
             require_boxes_to_follow(transform, map(Example.from_row, examples), self.processing_class)
         self._shrink_budget(int(ExampleSizes.of(examples).lengths.max(initial=1)))
@@ -395,15 +398,17 @@ class PLMTrainer(Trainer):
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         # Not in `save_model`, which has uploaded the folder by the time that it returns.
-        super()._save(output_dir, *args, **kwargs)
+        own, collator = self.processing_class, self.data_collator
+        if self._survey.rows:
+            with_system = with_shared_system(own, self._survey)
+            self.processing_class = remembering(with_system, self._survey, self._rows, collator.prompt, collator.system)
+        try:
+            super()._save(output_dir, *args, **kwargs)
+        finally:
+            self.processing_class = own
         folder = Path(output_dir or self.args.output_dir)
         if self.args.should_save and (folder / "config.json").exists():
             add_older_rotary_keys(folder)
-        if self.args.should_save and self._survey.rows:
-            saved, collator = with_shared_system(self.processing_class, self._survey), self.data_collator
-            remembering(saved, self._survey, None, collator.prompt, collator.system).save_pretrained(folder)
-            if not self._resumes_without_limits:
-                write_limits(self._train_budget, folder)
 
 
 def embedding_noise(model: nn.Module, batch: PackedBatch, alpha: float | None) -> AbstractContextManager[object]:

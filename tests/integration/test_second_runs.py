@@ -22,6 +22,7 @@ from hf_plm import (
     train,
 )
 from hf_plm.core.annotation import TaskDefaults
+from hf_plm.rows.json_labels import JSON_PROMPT
 from hf_plm.rows.labels import CLASS_PROMPT, OBJECTS_PROMPT
 
 CLASSES, ASKED = ("blue", "green", "red"), "What colour?"
@@ -183,6 +184,53 @@ def test_a_grpo_run_on_classes_is_evaluated_as_it_was_logged(config, first, labe
     settings = {"objective": "grpo", "rewards": ["choice"], "max_new_tokens": 2, "training_steps": 1}
     result = train(config(model=first, data=data, eval_data=data, **settings))
     assert evaluate(EvaluateConfig(model=result.output_dir))["choice"] == result.metrics["eval_choice"]
+
+
+def test_a_processor_keeps_its_classes_only_beside_its_own_weights(cli, first, tmp_path):
+    processor = PLMProcessor.from_pretrained(first, max_tiles=2)
+    for folder in (first, tmp_path / "elsewhere"):
+        processor.save_pretrained(folder)
+    cli("convert", first, "converted", "--to", "transformers")
+    assert [task_of(one).classes for one in (first, "converted", "elsewhere")] == [CLASSES, CLASSES, ()]
+
+
+def labels_of_three_kinds(labelled):
+    images = [row["image"] for row in labelled]
+    documents = [{"image": image, "answer": {"colour": "?"}} for image in images]
+    return documents, [{"image": image, "objects": [{"label": "dot", "bbox": [1, 1, 5, 5]}]} for image in images]
+
+
+def test_a_question_serves_only_the_labels_that_it_was_asked_of(config, labelled):
+    documents, objects = labels_of_three_kinds(labelled)
+    plain = [{"image": row["image"], "answer": row["label"]} for row in labelled]
+    rows = [documents[0], objects[0], labelled[0], {"image": labelled[0]["image"], "caption": "A square."}]
+    for name, data, expected in (
+        ("json", documents, [True, False, False, False]),
+        ("plain", plain, [False, False, True, True]),
+        ("mixed", objects + labelled, [False, True, True, False]),
+    ):
+        first = train(config(name, data=data, prompt=ASKED, training_steps=1)).output_dir
+        second = train(config(f"{name}-2", model=first, data=data, training_steps=1)).output_dir
+        for processor in map(PLMProcessor.from_pretrained, (first, second)):
+            assert [ASKED in text_of(processor, one) for one in prepare_dataset(rows, processor)] == expected, name
+
+
+def test_held_out_labels_of_other_kinds_keep_their_own_questions(config, labelled, tmp_path):
+    documents, objects = labels_of_three_kinds(labelled)
+    held_out = write_jsonl(tmp_path / "held.jsonl", [documents[0], objects[0], labelled[0]])
+    result = train(config(data=documents, eval_data=held_out, training_steps=1))
+    scored = evaluate(EvaluateConfig(model=result.output_dir, generate=False))
+    assert scored["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+    assert [one["question"] for one in read_jsonl("predictions.jsonl")] == [JSON_PROMPT, OBJECTS_PROMPT, CLASS_PROMPT]
+
+
+def test_a_new_prompt_or_free_answers_change_the_task(config, first, labelled):
+    aligned = train(config("dpo", model=first, prompt="New?", training_steps=1, **SECOND_ROWS["dpo"](labelled)))
+    assert task_of(aligned.output_dir) == TaskDefaults("New?", kind="class", classes=CLASSES)
+    free = train(
+        config(model=first, data=[{"image": one["image"], "answer": "So."} for one in labelled], training_steps=1)
+    )
+    assert task_of(free.output_dir) == TaskDefaults(ASKED, also_for=("text",))
 
 
 def test_a_stock_trainers_model_does_not_choose_among_the_classes_that_it_began_with(first, labelled, tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from smolvlm import SMOLVLM, SMOLVLM2, tiny_smolvlm
 from tokenizers import Tokenizer
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer, Idefics3ImageProcessor
 from transformers.video_utils import load_video
 
 from hf_plm import DataError, PLMCollator, PLMProcessor, PLMTokenizer, UsageError, prepare_dataset
@@ -20,6 +20,7 @@ from hf_plm.families.smolvlm import layout
 AS_INPUTS = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
 BOTH = pytest.mark.parametrize("name", [SMOLVLM, SMOLVLM2])
 ours, stock = cache(PLMProcessor.from_pretrained), cache(AutoProcessor.from_pretrained)
+on_tensors = cache(Idefics3ImageProcessor.from_pretrained)  # With an older torchvision, the default is Pillow's.
 SIDES = st.integers(1, 3000) | st.sampled_from([511, 512, 513, 1024, 1536, 2047, 2048, 2049])
 TEXTS = st.lists(st.sampled_from(["a", "Word", " ", "\n", "\n\n", "1", ":", "?", "'s", "é", "猫"]), max_size=5).map(
     "".join
@@ -76,7 +77,7 @@ def test_one_image(width, height, side, splits, name):
 @settings(max_examples=1500)
 @given(SIDES, SIDES, st.integers(2, 6))
 def test_the_grid_for_any_size(width, height, side):
-    theirs, image = stock(SMOLVLM).image_processor, torch.empty(1, 3, height, width, device="meta")
+    theirs, image = on_tensors(SMOLVLM), torch.empty(1, 3, height, width, device="meta")
     scaled = theirs.resize(image, type(theirs.size)(longest_edge=512 * side), resample=0)
     rows, columns = (length // 512 for length in theirs.resize_for_vision_encoder(scaled, 512, resample=0).shape[2:])
     assert ours(SMOLVLM).image_layout.grid((width, height), side**2) == (columns, rows)
@@ -112,6 +113,14 @@ def test_conversations_with_images_anywhere(smolvlm_folder, parts, answer, syste
         assert_same(own(pictures, text, return_tensors="pt"), expected)
 
 
+def assert_same_video(inputs, expected):
+    """Where torch has no Lanczos filter, transformers scales frames with a bicubic one, which the model never saw."""
+    if layout._TORCH_HAS_LANCZOS:
+        assert_same(inputs, expected)
+    assert inputs["input_ids"].equal(expected["input_ids"])
+    assert inputs["pixel_values"].numel() == expected["pixel_values"].numel()
+
+
 def stock_video(processor, messages, path, **options):
     """transformers decodes a file only with torchcodec, so it gets all the frames, and chooses among them."""
     frames, metadata = load_video(str(path), backend="pyav")
@@ -132,7 +141,7 @@ def test_video(tmp_path, frames, rate, limit, before, after):
     messages = [user(*filter(None, [before, {"type": "video", "video": str(path)}, after]))]
     options = {"add_generation_prompt": True, "processor_kwargs": {"num_frames": limit}}
     inputs = ours(SMOLVLM2).apply_chat_template(messages, **options, **AS_INPUTS)
-    assert_same(inputs, stock_video(stock(SMOLVLM2), messages, path, **options))
+    assert_same_video(inputs, stock_video(stock(SMOLVLM2), messages, path, **options))
     text = ours(SMOLVLM2).apply_chat_template(messages, add_generation_prompt=True)
     assert_same(ours(SMOLVLM2)(text=text, videos=path, num_frames=limit, return_tensors="pt"), inputs)
 
@@ -180,7 +189,7 @@ def test_saved_settings_are_the_stock_processors_own(tmp_path, media, version, c
     if version == 2:
         messages = [user({"type": "video", "video": str(media / "a.mp4")}, "What?")]
         inputs = stock_video(theirs, messages, media / "a.mp4", chat_template=theirs.chat_template)
-        assert_same(inputs, processor.apply_chat_template(messages, **AS_INPUTS))
+        assert_same_video(inputs, processor.apply_chat_template(messages, **AS_INPUTS))
 
 
 def test_fit_and_shrink_give_what_a_shorter_edge_would(media):
