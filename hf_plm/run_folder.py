@@ -14,7 +14,6 @@ LEDGER_FILE = "training_rows.arrow"
 STATE_FILE = "training_state.json"
 SHARDED_VERSION = 2  # of that file in a sharded checkpoint; in any other, it is 1
 OPTIMIZER_FILE = "optimizer.pt"
-BATCHES_FILE = "plm_batches.json"  # of `PLMTrainer`'s checkpoints
 CARD_FILE = "README.md"
 PLOT_FILE = "loss.png"
 ADAPTER_FOLDER = "adapter"

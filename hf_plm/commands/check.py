@@ -1,13 +1,12 @@
 """`hf-plm check`: everything that is wrong with some data, without model weights."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 
 from hf_plm.config.base import required
 from hf_plm.config.commands import CheckConfig
 from hf_plm.data.conversations import read_rows
-from hf_plm.data.held_out_split import held_out_split
+from hf_plm.data.held_out_split import default_eval_split, held_out_sources
 from hf_plm.errors import DataError
 from hf_plm.models.configured import processor_for_reports
 from hf_plm.objectives.registry import objective_named
@@ -24,12 +23,11 @@ def run(config: CheckConfig) -> int:
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
     report = _report(config, "data", options)
     reports = [report]
-    setting = "data" if config.eval_data is None else "eval_data"
-    if not config.eval_split and "rows" in report:
-        with suppress(DataError):  # The report says what is missing.
-            config = config.with_defaults(eval_split=held_out_split(config, setting))
+    if config.eval_data is None and not config.eval_split and "rows" in report:
+        config = config.with_defaults(eval_split=default_eval_split(config))
     if config.eval_data is not None or config.eval_split:
-        held_out = _report(config, setting, replace(options, split=config.eval_split, teaches=False))
+        setting = "data" if config.eval_data is None else "eval_data"
+        held_out = _report(config, setting, replace(options, split=None, teaches=False))
         report["held_out"] = held_out
         reports.append(held_out | {"data": f"\n{held_out['data']}, held out"})
     if config.json:
@@ -45,6 +43,8 @@ def _report(config: CheckConfig, setting: str, options: ReadOptions) -> JsonDict
         sources = parse_sources(required(getattr(config, setting), setting), config.datasets_yaml)
         processor = processor_for_reports(config)
         options = options.asking_as(processor.task_defaults)
+        if not options.teaches:
+            sources = held_out_sources(sources, config.eval_split, options)
         return check(read_rows(sources, options), processor, options)
     except DataError as error:  # There is nothing to read.
         return {"data": ", ".join(config.as_dict()[setting]), "errors": by_cause([error])}

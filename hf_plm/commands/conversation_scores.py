@@ -11,10 +11,10 @@ from torch import nn
 
 from hf_plm.batching.budget import BatchBudget, ExampleSizes
 from hf_plm.batching.collator import Packer
-from hf_plm.config.base import required
 from hf_plm.config.train import EvaluateConfig
 from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.core.conversation import RowKind
+from hf_plm.data.held_out_split import scored_sources
 from hf_plm.data.labels import Labels
 from hf_plm.errors import UsageError, first_few
 from hf_plm.evaluation.evaluator import Evaluation, Evaluator, Score, batches_in, held_out_loader
@@ -51,7 +51,6 @@ from hf_plm.rows.row_columns import RowColumns
 from hf_plm.run_folder import run_holding
 from hf_plm.sources.arrow import column
 from hf_plm.sources.options import ReadOptions
-from hf_plm.sources.spec import parse_sources
 from hf_plm.tokenizer import PLMTokenizer
 from hf_plm.training.distributed import parallel_layout, start_accelerator
 
@@ -69,23 +68,23 @@ def score_conversations(
         processor = processor.with_settings(config.processor_settings())
         family_of(model).require_inputs(processor.image_layout)
         layout = ParallelLayout(num_workers=config.num_workers or 0)
-        rows = _read(config, processor, scorers)
+        rows = _read(config, processor, task := _task(config, processor), scorers)
     else:
         accelerator = start_accelerator(config.precision)
         layout = parallel_layout(accelerator, config)
         with main_process_first(accelerator):
             processor = load_processor(config, for_weights=True)
-            rows = _read(config, processor, scorers)
+            rows = _read(config, processor, task := _task(config, processor), scorers)
             model = load_for_inference(config, processor, accelerator.device)
         require_same_on_all_ranks({"the number of rows": len(rows.examples)})
 
+    labels = Labels.of(rows.examples)
     if config.generate:
-        labels = Labels.of(rows.examples).kinds
-        scorers = [one.among(labels) for one in scorers]
+        scorers = [one.among(labels.kinds) for one in scorers]
         scorers = scorers or default_scorers(list(expected_in(rows.examples, processor)), config.strip_full_stop)
     if config.generate and not config.max_new_tokens:
         config = config.with_defaults(max_new_tokens=room_for_answers(rows.examples, processor))
-    engine = _engine(config, model, processor, layout, dtype, rows.examples)
+    engine = _engine(config, model, processor, layout, dtype, labels.classes_beside(task.classes))
     with inference(model, dtype):
         return [_score_rows(config, engine, part, scorers, baseline) for part in rows.parts()], config
 
@@ -114,29 +113,25 @@ def _score_rows(
     return scored._replace(records=[unanswered_record(one, engine.processor) | fit._asdict() for one, fit in prompts])
 
 
-def _read(config: EvaluateConfig, processor: PLMProcessor, scorers: list[Scorer]) -> EvalRows:
+def _read(config: EvaluateConfig, processor: PLMProcessor, task: TaskDefaults, scorers: list[Scorer]) -> EvalRows:
     # Of a pair, the chosen answer is evaluated.
     rows_of_run = objective_named(config.objective).rows
     kind = RowKind.PROMPTS if rows_of_run is RowKind.PROMPTS else RowKind.ANSWERS
     used = [name for scorer in scorers for name in scorer.columns] + [config.group_by or ""]
     options = ReadOptions.from_config(config, kind).using(filter(None, used))
     options = replace(options, teaches=bool(config.eval_share))  # A share is taken of the rows that training takes.
-    options = options.asking_as(_task_with_system(config, processor))
-    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+    options = options.asking_as(task)
+    sources = scored_sources(config, options)
     rows = load_eval_rows(config, sources, processor, options, rejects_beside(config.predictions), rows_of_run)
     require_columns(scorers, rows.examples)
     return rows._replace(groups=_values_in(rows.examples, config.group_by) if config.group_by else None)
 
 
 def _task(config: EvaluateConfig, processor: PLMProcessor) -> TaskDefaults:
-    """A base model is compared with its run under the same question, and among the same classes."""
-    of_run = task_defaults_in(config.run) if config.run else NO_TASK
-    return processor.task_defaults if of_run == NO_TASK else of_run
-
-
-def _task_with_system(config: EvaluateConfig, processor: PLMProcessor) -> TaskDefaults:
-    """And under the same system text, which the run's own tokenizer has as its default."""
-    task, run = _task(config, processor), config.run
+    """A base model is compared with its run under the same question and system text, and among the same classes."""
+    task = task_defaults_in(run) if (run := config.run) else NO_TASK
+    task = processor.task_defaults if task == NO_TASK else task
+    # The run's own tokenizer has that text as its default.
     if task.system is None and run and run_holding(Path(config.model or "")) != Path(run) and find_file(run, OWN_FILE):
         return task._replace(system=PLMTokenizer.from_pretrained(run).default_system)
     return task
@@ -148,7 +143,7 @@ def _engine(
     processor: PLMProcessor,
     layout: ParallelLayout,
     dtype: torch.dtype | None,
-    examples: Dataset,
+    known_classes: list[str],
 ) -> Engine:
     family, cache = family_of(model), None
     if limit := config.feature_cache_limit:
@@ -165,7 +160,7 @@ def _engine(
         feature_cache=cache,
         likelihood=config.likelihood,
         classes=config.classes or (),
-        known_classes=Labels.of(examples).classes_beside(_task(config, processor).classes),
+        known_classes=known_classes,
     )
 
 

@@ -11,7 +11,6 @@ from hf_plm.commands.conversation_scores import score_conversations
 from hf_plm.config.base import required
 from hf_plm.config.train import EvaluateConfig, TrainConfig
 from hf_plm.core.conversation import RowKind
-from hf_plm.data.held_out_split import held_out_split
 from hf_plm.data.rejects import write_rejects
 from hf_plm.errors import UsageError, plural
 from hf_plm.evaluation.scored import Scored
@@ -94,10 +93,6 @@ def evaluate(
     if inherited := inherited_settings(config):
         logger.info("Evaluating with the run's own %s.", inherited)
     classifies = model is None and is_classifier(required(config.model, "model"))
-    if "data" in config.given and not (classifies or config.eval_share):
-        config = config.with_defaults(split=(split := held_out_split(config)))
-        if split:
-            logger.info("Evaluating on the split %s.", split)
     outputs = _open_outputs(config)
     if config.load_in_4bit:
         require_bitsandbytes("load_in_4bit")

@@ -5,7 +5,7 @@ from pathlib import Path
 from hf_plm.config.base import required
 from hf_plm.config.commands import PrepareConfig
 from hf_plm.data.dataset import count_pairs, pair_errors, read_examples
-from hf_plm.data.held_out_split import held_out_split
+from hf_plm.data.held_out_split import PER_SOURCE, default_eval_split, held_out_sources
 from hf_plm.data.prepared import save_prepared
 from hf_plm.errors import UsageError, plural
 from hf_plm.log import get_logger, say
@@ -27,12 +27,16 @@ def run(config: PrepareConfig) -> int:
         raise UsageError("A prepared dataset holds no weights. Prepare each source alone, and weigh them in train.")
     processor = load_processor(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
-    prepared = read_examples(sources, processor, options.asking_as(processor.task_defaults))
+    options = options.asking_as(processor.task_defaults)
+    if config.split == PER_SOURCE:
+        sources = held_out_sources(sources, config.split, options)
+    prepared = read_examples(sources, processor, options)
     save_prepared(prepared, processor, folder)
     rejects = ", with the skipped rows in rejects.jsonl" if prepared.summary.skipped else ""
     say(f"{prepared.summary}. Saved in {folder}{rejects}.")
-    if split := held_out_split(config):
-        say(f"It lacks the split {split}. Prepare that with --split {split}, and give it to train as eval_data.")
+    if split := default_eval_split(config):
+        lacking = "the held-out splits. Prepare those" if split == PER_SOURCE else f"the split {split}. Prepare that"
+        say(f"It lacks {lacking} with --split {split}, and give it to train as eval_data.")
     if pairs := count_pairs(prepared.examples):
         faults = [error for error in pair_errors(prepared.examples).values() if error.cause != NO_PAIR]
         say(f"{plural(pairs - len(faults), 'preference pair')}, of which both answers are saved.")

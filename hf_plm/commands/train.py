@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from hf_plm.config.base import required
 from hf_plm.config.shared import CLASSIFICATION, CONVERSATION, MASKED_LM
 from hf_plm.config.train import TrainConfig
-from hf_plm.data.held_out_split import held_out_split
+from hf_plm.data.held_out_split import PER_SOURCE, default_eval_split
 from hf_plm.errors import UsageError, require_choice
 from hf_plm.extras.classification import build_classification_task
 from hf_plm.extras.masked_lm import build_masked_task
@@ -227,11 +227,14 @@ def _check_call(
 
 
 def _with_held_out_split(config: TrainConfig) -> TrainConfig:
-    is_chosen = config.eval_split or config.eval_share or "eval_split" in config.given
-    if is_chosen or config.is_dry_run or config.task != CONVERSATION:
+    if config.evaluates or "eval_split" in config.given or config.is_dry_run or config.task != CONVERSATION:
         return config
-    if split := held_out_split(config, "data" if config.eval_data is None else "eval_data"):
-        say(f"The split {split} is held out.")
+    if split := default_eval_split(config):
+        say(
+            "Each source's own split is held out, if it has one."
+            if split == PER_SOURCE
+            else f"The split {split} is held out."
+        )
     return config.with_defaults(eval_split=split)
 
 

@@ -68,9 +68,8 @@ class TaskDefaults(NamedTuple):
     kind: str = ""  # the `LabelKind` of all the rows
     classes: Sequence[str] = ()
     max_new_tokens: int = 256  # or more, if the rows' answers need it
-    also_for: Sequence[
-        str
-    ] = ()  # the other labels that were asked `prompt`: `LabelKind`s, `JSON_LABEL` or `TEXT_LABEL`
+    # The other labels that were asked `prompt`: `LabelKind`s, `JSON_LABEL` or `TEXT_LABEL`.
+    also_for: Sequence[str] = ()
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> "TaskDefaults":

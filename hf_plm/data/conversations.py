@@ -181,9 +181,10 @@ def read_rows(sources: Sequence[DataSource], options: ReadOptions) -> Conversati
         return Conversations(data, "the dataset", Counter(), media_file=_media_file(_read_info(folder)))
     with record_warnings() as warnings:
         shards = list_shards(sources, options)
-    name = ", ".join(source.path or shards[0].name for source in sources)
+    splits = [source.split for source in sources]
+    name = ", ".join((one.path or shards[0].name) + (f" ({one.split})" if one.split else "") for one in sources)
     folder, is_new = cache_entry(
-        cache_key([(shard.name, shard.media_root, shard.version) for shard in shards], options),
+        cache_key([(shard.name, shard.media_root, shard.version) for shard in shards], options, splits),
         write=partial(_write_rows, shards, name, options),
         is_usable=partial(_is_usable, retry_downloads=options.retry_downloads),
     )

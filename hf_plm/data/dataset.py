@@ -144,6 +144,8 @@ def _named_examples(
     data, name = sources[0].data, sources[0].path
     folder = Path(name).expanduser() if name and len(sources) == 1 else None
     media_root = sources[0].media_root or options.media_root
+    if len(sources) == 1:
+        options = replace(options, split=sources[0].split or options.split)
     if len(sources) == 1 and isinstance(data, Dataset) and holds_examples(data):
         options.require_no_reading(name := "the dataset")
         prepared = Prepared(with_moved_media(data, name, media_root), Summary(len(data)), lambda: iter(()))

@@ -1,59 +1,142 @@
-"""The split that a dataset of labels holds out, so that nobody has to name it."""
+"""The split that each source of labels holds out, so that nobody has to name it."""
 
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
+from pathlib import Path
 
 from hf_plm.cache import record_warnings
+from hf_plm.config.base import required
 from hf_plm.config.commands import CheckConfig, PrepareConfig
 from hf_plm.config.train import EvaluateConfig, TrainConfig
 from hf_plm.core.annotation import NO_TASK
 from hf_plm.core.conversation import RowKind
 from hf_plm.data.conversations import RecordParser
-from hf_plm.errors import DataError
+from hf_plm.errors import DataError, UsageError
 from hf_plm.log import get_logger
 from hf_plm.processor.folder import task_defaults_in
+from hf_plm.rows.parser import ParsedRow
+from hf_plm.sources.files import has_instances, parts_of
 from hf_plm.sources.options import ReadOptions
-from hf_plm.sources.shards import list_shards
-from hf_plm.sources.spec import parse_sources
-from hf_plm.sources.splits import HELD_OUT_SPLITS, TRAIN
+from hf_plm.sources.shards import Shard, list_shards
+from hf_plm.sources.spec import DataSource, parse_sources
+from hf_plm.sources.splits import HELD_OUT_SPLITS, TRAIN, normal_split, splits_in_column
 
 logger = get_logger(__name__)
+
+PER_SOURCE = "per-source"
+"""As a split's name, it stands for each source's own held-out split, and leaves out the sources that have none."""
 
 _ROWS_LOOKED_AT = 8
 
 
-def held_out_split(
-    config: CheckConfig | PrepareConfig | EvaluateConfig | TrainConfig, setting: str = "data"
-) -> str | None:
-    """None if `split` is set, and for rows with questions of their own, whose other splits are often for other ends."""
-    if (data := getattr(config, setting)) is None or (config.split and setting == "data"):
+def default_eval_split(config: CheckConfig | PrepareConfig | TrainConfig) -> str | None:
+    """The `eval_split` that holds out what the sources in `data` set aside. A `split` that is set turns this off."""
+    if config.split:
         return None
-    sources = parse_sources(data, config.datasets_yaml)
-    if not (sources[0].path or isinstance(sources[0].data, dict)):
-        return None
-    options = replace(ReadOptions.from_config(config, RowKind.ANSWERS), split=None)
+    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+    task = task_defaults_in(config.model) if config.model else NO_TASK
+    options = ReadOptions.from_config(config, RowKind.ANSWERS).asking_as(task)
+    splits = {source.split for source in _with_own_splits(sources, options, only_for_labels=True)}
+    return splits.pop() if len(splits) == 1 else PER_SOURCE
 
-    def has_labels(split: str | None) -> bool:
-        own = replace(options, split=split).asking_as(task_defaults_in(config.model) if config.model else NO_TASK)
-        of_sources = (RecordParser(own).parse_shards(list_shards([one], own, streaming=True)) for one in sources)
-        rows = (row for source in of_sources for row in islice(source, _ROWS_LOOKED_AT))
-        return any(not isinstance(row, DataError) and row.is_label for row in rows)
 
-    with record_warnings(quiet=True), suppress(DataError):  # Both come again when the rows are read.
-        of_each = [
-            {name for shard in list_shards([one], options, streaming=True) for name in shard.splits} for one in sources
-        ]
-        candidates = [name for name in HELD_OUT_SPLITS if all({name, TRAIN} <= splits for splits in of_each)]
-        for split in candidates:
-            try:
-                if has_labels(split):
-                    return split
-            except DataError:
-                if has_labels(TRAIN):
-                    return split
-        if candidates and has_labels(TRAIN):
-            logger.warning("No labels were found for the split %s, so none is held out.", candidates[0])
-        elif any(TRAIN in splits and splits & {*HELD_OUT_SPLITS} for splits in of_each) and has_labels(None):
-            logger.warning("The sources have no held-out split of one name, so their train splits alone are read.")
-    return None
+def scored_sources(config: EvaluateConfig, options: ReadOptions) -> list[DataSource]:
+    """A share is taken of the split that training reads."""
+    sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+    return sources if config.eval_share else held_out_sources(sources, config.split, options)
+
+
+def held_out_sources(sources: Sequence[DataSource], split: str | None, options: ReadOptions) -> list[DataSource]:
+    """Each with the split to score. If none is named, a source that holds none out is read as it is."""
+    if split not in (None, PER_SOURCE):
+        return [source._replace(split=split) for source in sources]
+    own = _with_own_splits(sources, options, only_for_labels=split is None)
+    chosen = [source for source in own if source.split]
+    if split and not chosen:
+        names = ", ".join(HELD_OUT_SPLITS)
+        raise UsageError(f"The split is {PER_SOURCE}, but no source has one of {names} beside train. Name another.")
+    return chosen if split else own
+
+
+def _with_own_splits(sources: Sequence[DataSource], options: ReadOptions, only_for_labels: bool) -> list[DataSource]:
+    """Rows with questions of their own often have other splits for other ends, so those follow the labels' lead."""
+    options = replace(options, split=None, for_prompts=False, for_pairs=False, skip_broken_files=False)
+    with record_warnings(quiet=True):  # They come again when the rows are read.
+        searches = [_SplitSearch(source, options) for source in sources]
+        if only_for_labels and not any(search.has_labels and search.split for search in searches):
+            return list(sources)
+        return [search.source._replace(split=search.split) for search in searches]
+
+
+@dataclass
+class _SplitSearch:
+    """Looks at no more of a source than it must. Its faults are left for the reading to report."""
+
+    source: DataSource
+    options: ReadOptions
+
+    @cached_property
+    def has_labels(self) -> bool:
+        """False too if it cannot have a held-out split."""
+        named = _held_out_among(self._shards[0].splits) if self._shards else []
+        if not (named or self._file):
+            return False
+        return any(row.is_label for split in (*named, None) for row in self._first_rows(split) or ())
+
+    @cached_property
+    def split(self) -> str | None:
+        """The first that has answers: a test split often has none."""
+        candidates = _held_out_among(self._splits())
+        split = next((one for one in candidates if self._first_rows(one) != []), None)
+        if candidates and not split:
+            name = self.source.path or "the dataset"
+            logger.warning("%s: no labels were found for the split %s, so none is held out.", name, candidates[0])
+        return split
+
+    @cached_property
+    def _shards(self) -> list[Shard]:
+        if not (self.source.path or isinstance(self.source.data, dict)):  # A look might use up an iterator.
+            return []
+        try:
+            return list_shards([self.source], self.options, streaming=True)
+        except DataError:
+            return []
+
+    @cached_property
+    def _file(self) -> Path | None:
+        """Its first, if its splits may lie within its files. COCO's hold one, and are read whole for a first row."""
+        if not self._shards or self._shards[0].splits or self._shards[0].size is None:
+            return None
+        file = Path(self._shards[0].place)
+        try:
+            return None if has_instances(file, self.options.encoding, self.options.known_columns) else file
+        except DataError:
+            return None
+
+    def _splits(self) -> Iterable[str]:
+        if not self._file:
+            return self._shards[0].splits if self._shards else ()
+        known = self.options.known_columns
+        records = (record for shard in self._shards for record in (shard.read_all_splits or shard.read)(known))
+        try:
+            parts = parts_of(self._file, self.options.encoding, known)
+            return parts if _held_out_among(parts) else splits_in_column(records, self.options.split_columns)
+        except DataError:
+            return ()
+
+    def _first_rows(self, split: str | None) -> list[ParsedRow] | None:
+        """The usable ones among them; None if the split cannot be read."""
+        options = replace(self.options, split=split)
+        try:
+            rows = RecordParser(options).parse_shards(list_shards([self.source], options, streaming=True))
+            return [row for row in islice(rows, _ROWS_LOOKED_AT) if not isinstance(row, DataError)]
+        except DataError:
+            return None
+
+
+def _held_out_among(splits: Iterable[str]) -> list[str]:
+    """As they are spelled, in the order in which they are chosen. Without a train split, there are none."""
+    spelled = {normal_split(name): name for name in splits}
+    return [spelled[name] for name in HELD_OUT_SPLITS if name in spelled] if TRAIN in spelled else []

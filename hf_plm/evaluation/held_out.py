@@ -70,7 +70,7 @@ def load_eval_rows(
         _require_one_place_for_media(Path(config.media_root).absolute(), sources, identities)
     if "data" in config.given and config.run and not config.score_trained_rows:
         run = Path(config.run)
-        if any(streamed := [_was_streamed(run, source, config.split) for source in sources]):
+        if any(streamed := [_was_streamed(run, source, source.split or options.split) for source in sources]):
             was_streamed = np.repeat(streamed, list(map(len, datasets))) & ~_passed_over(run, identities)
     return choose_eval_rows(config, concatenate_datasets(datasets), identities, CONVERSATION, was_streamed)
 

@@ -14,6 +14,7 @@ from hf_plm.batching.stream_loader import StreamLoader
 from hf_plm.config.base import required
 from hf_plm.core.conversation import IGNORE_INDEX, Media, RowKind
 from hf_plm.data.dataset import count_pairs, load_examples, read_examples
+from hf_plm.data.held_out_split import held_out_sources
 from hf_plm.data.identities import FINGERPRINTED, IDENTITIES, identify, placeholder_row
 from hf_plm.data.leaks import HeldOutQuestions, with_questions
 from hf_plm.data.stream import InfiniteSources
@@ -73,11 +74,12 @@ class ConversationData:
             return
 
         sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
-        eval_sources = sources if config.eval_split else []
-        if config.eval_data is not None:
-            eval_sources = parse_sources(config.eval_data, config.datasets_yaml)
-        self._held_out_from = (sources, config.split) if config.eval_share else (eval_sources, config.eval_split)
-        held_out = self._prepare(eval_sources, config.eval_split, is_held_out=True)
+        eval_sources = []
+        if config.eval_data is not None or config.eval_split:
+            given = sources if config.eval_data is None else parse_sources(config.eval_data, config.datasets_yaml)
+            eval_sources = held_out_sources(given, config.eval_split, self._options)
+        self._held_out_from = (sources, config.split) if config.eval_share else (eval_sources, None)
+        held_out = self._prepare(eval_sources, None, is_held_out=True)
         if config.streaming:
             self._open_stream(sources)
             _, self.eval_rows = context.split([], held_out)

@@ -9,6 +9,7 @@ from hf_plm.config.base import required
 from hf_plm.config.commands import GenerateConfig
 from hf_plm.config.train import EvaluateConfig
 from hf_plm.core.conversation import RowKind
+from hf_plm.data.held_out_split import scored_sources
 from hf_plm.errors import UsageError, plural, quoted
 from hf_plm.log import get_logger
 from hf_plm.outputs import OutputFile
@@ -34,7 +35,11 @@ class CocoResults:
         }:
             raise UsageError(f"coco_results is {path}, and so is another output. Give each its own name.")
         options = ReadOptions.from_config(config, RowKind.PROMPTS)
-        shards = list_shards(parse_sources(required(config.data, "data"), config.datasets_yaml), options)
+        if isinstance(config, EvaluateConfig):
+            sources = scored_sources(config, options)
+        else:
+            sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+        shards = list_shards(sources, options)
         source = Path(shards[0].place if len(shards) == 1 else "")  # Two files would have the same image ids.
         if not (source.is_file() and has_instances(source, config.encoding, options.known_columns)):
             raise UsageError(

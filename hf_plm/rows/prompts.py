@@ -21,9 +21,9 @@ def label_and_prompt(
     row: Fields, prompt: str | None, is_for: Sequence[str] | None, for_prompts: bool, media_root: str
 ) -> tuple[Label, str | None]:
     """A model's own prompt `is_for` some kinds of label. A row with another keeps its default, if it has one."""
-    sought = LabelKind.MOMENTS if has_video(row) else LabelKind.BOX
-    if is_for is not None and CAPTION_FIELD in (prompt or "") and sought not in is_for:
-        prompt = None
+    if is_for is not None and CAPTION_FIELD in (prompt or ""):
+        sought = LabelKind.MOMENTS if has_video(row) else LabelKind.BOX
+        prompt = prompt if sought in is_for else None
     label = take_label(row, prompt, for_prompts, media_root)
     if prompt is not None and is_for is not None and not _is_among(row, label, is_for):
         prompt = None

@@ -40,6 +40,12 @@ def stored_settings(run: Path) -> JsonDict:
     return _typed(read_settings(path.read_bytes(), str(path), fields(TrainConfig)), path)
 
 
+def _some_settings(run: Path, names: set[str]) -> JsonDict:
+    """The others are not even checked."""
+    stored = parse_yaml((path := run / CONFIG_FILE).read_bytes(), str(path))
+    return _typed({name: stored[name] for name in stored.keys() & names}, path)
+
+
 def _typed(stored: JsonDict, path: Path) -> JsonDict:
     try:
         return typed(settings_as_meant(stored), TrainConfig)
@@ -78,8 +84,7 @@ def with_models_box_format(config: _Reading) -> _Reading:
     """A run's model goes on with boxes as that run's files had them, as `evaluate` does."""
     if "box_format" in config.given or not (run := config.model and run_holding(Path(config.model))):
         return config
-    stored = parse_yaml((path := run / CONFIG_FILE).read_bytes(), str(path))
-    own = _typed({name: stored[name] for name in stored.keys() & {"box_format"}}, path)
+    own = _some_settings(run, {"box_format"})
     if own.get("box_format", config.box_format) != config.box_format:
         say(f"Boxes are read as {own['box_format']}, as in {run}.")
     return config.with_defaults(**own)
@@ -98,7 +103,7 @@ def with_run_settings(config: EvaluateConfig | TrainConfig) -> tuple[EvaluateCon
     Also returns the functions that the run was scored by. A folder may be anyone's, so those are left out.
     """
     if isinstance(config, TrainConfig):
-        return evaluation_of(vars(with_own_settings(config)), {}), []
+        return evaluation_of(vars(_with_runs_choices(with_own_settings(config))), {}), []
     config = config.rechecked()
     given = {name: value for name in config.given if (value := getattr(config, name)) is not None}
     name = given.get("run") or given.get("model")
@@ -107,13 +112,21 @@ def with_run_settings(config: EvaluateConfig | TrainConfig) -> tuple[EvaluateCon
             raise UsageError(f"run is {name}, which holds no run. Give a run's output_dir.")
         return config, []
     # Keys that no run writes are passed over: they would let a folder choose where evaluate writes.
-    stored = parse_yaml((path := run / CONFIG_FILE).read_bytes(), str(path))
     wanted = {item.name for item in fields(EvaluateConfig)} | {"task", "eval_data", "eval_split", "rewards"}
-    training = _typed({name: stored[name] for name in stored.keys() & wanted}, path)
+    training = _some_settings(run, wanted)
     training["output_dir"] = str(run)
     functions = [one for one in _scores_of(training) if _is_function(one)]
     training |= {name: [one for one in training.get(name) or () if not _is_function(one)] for name in _FUNCTIONS}
     return evaluation_of(training, given), functions if given.get("generate", True) and "metrics" not in given else []
+
+
+def _with_runs_choices(config: TrainConfig) -> TrainConfig:
+    """What `train` took from its model and its data."""
+    if not (config.output_dir and ((run := Path(config.output_dir)) / CONFIG_FILE).is_file()):
+        return config
+    return config.with_defaults(
+        **_some_settings(run, {"box_format"} if config.evaluates else {"box_format", "eval_split"})
+    )
 
 
 def evaluation_of(training: Mapping[str, Any], given: Mapping[str, Any]) -> EvaluateConfig:

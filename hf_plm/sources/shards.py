@@ -86,16 +86,22 @@ def list_shards(
     With `tells_apart`, the origins of files that have one name also say which folder each is in.
     """
     shards = []
-    for source in [one for listed in sources for given in _each_path(listed) for one in expand_listing(given)]:
+    for source in [
+        one._replace(split=listed.split)
+        for listed in sources
+        for given in _each_path(listed)
+        for one in expand_listing(given)
+    ]:
         name = source.media_root or options.media_root
         root = Path(name).expanduser().resolve() if name else None
         if root and not root.is_dir():
             raise DataError("media_root is not a folder", "Check the path.", origin=str(name))
-        own = _shards_of(source, replace(options, media_root=root), streaming)
+        own_options = replace(options, media_root=root, split=source.split or options.split)
+        own = _shards_of(source, own_options, streaming)
         own = [shard._replace(media_root=root or shard.media_root) for shard in own]
         if TEXT_COLUMNS.isdisjoint(options.columns or ()):
             own = [shard._replace(read=partial(_read_each_sentence, shard.read)) for shard in own]
-        own = _of_one_split(own, source.path, options, streaming)
+        own = _of_one_split(own, source.path, own_options, streaming)
         share, copies = math.modf(source.repeat)
         shards += own * int(copies)
         if share:

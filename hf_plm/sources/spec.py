@@ -31,6 +31,7 @@ class DataSource(NamedTuple):
     media_root: str | None = None
     repeat: float = 1  # how many times its rows are read; of a fraction, the first ones
     others: tuple[str, ...] = ()  # all the sources that it was given with, whose files may have the same names
+    split: str | None = None  # in place of the setting
 
     @property
     def path(self) -> str | None:

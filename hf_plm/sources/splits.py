@@ -35,6 +35,26 @@ def names_split(key: object, value: object) -> bool:
     return name == SPLIT_COLUMN or (name in OTHER_SPLIT_COLUMNS and bool(_SPLIT.fullmatch(str(value).strip().lower())))
 
 
+def splits_in_column(records: Iterable[Record], columns: Collection[str]) -> set[str]:
+    """If the first row has no such column, the others are not read."""
+    splits = set[str]()
+    for record in records:
+        if isinstance(row := record.value, dict):
+            if not splits and not any(normalize_key(key) in columns for key in row):
+                break
+            splits.add(_split_of(record, columns) or TRAIN)
+    return splits
+
+
+def _split_of(record: Record, columns: Collection[str]) -> str | None:
+    found = {
+        name: str(value).strip()
+        for key, value in (record.value.items() if isinstance(record.value, dict) else ())
+        if (name := normalize_key(key)) in columns and not is_missing(value) and names_split(key, value)
+    }
+    return next((found[name] for name in columns if found.get(name)), None)
+
+
 @dataclass
 class SplitFilter:
     """For all the files of one source, as each may hold a single split. A row that names none is of `home`."""
@@ -51,7 +71,7 @@ class SplitFilter:
 
     def __call__(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
-            split = self._split_of(record)
+            split = _split_of(record, self.columns)
             # The source is searched only once a row is in doubt, so most files give their first row at once.
             if isinstance(record.value, DataError) or self._is_wanted(split):
                 yield record
@@ -63,14 +83,6 @@ class SplitFilter:
                 problem = f"split is {quoted(split)}, which is neither train nor a usual name for held-out rows"
                 remedy = "Correct it or, to leave such rows out, set split to train."
                 yield record._replace(value=DataError(problem, remedy, cause="unknown split"))
-
-    def _split_of(self, record: Record) -> str | None:
-        found = {
-            name: str(value).strip()
-            for key, value in (record.value.items() if isinstance(record.value, dict) else ())
-            if (name := normalize_key(key)) in self.columns and not is_missing(value) and names_split(key, value)
-        }
-        return next((found[name] for name in self.columns if found.get(name)), None)
 
     def _is_wanted(self, split: str | None) -> bool:
         wanted = normal_split(self.asked or TRAIN)
@@ -87,7 +99,7 @@ class SplitFilter:
         for record in self.sample():
             if isinstance(record.value, DataError):  # Its split is unknown.
                 continue
-            if self._is_wanted(split := self._split_of(record)):
+            if self._is_wanted(split := _split_of(record, self.columns)):
                 if self.asked is None:
                     warn_about_source(
                         f"{self.name}: the column split names several splits, of which train is read. Set split for "

@@ -10,7 +10,6 @@ from transformers import GenerationConfig, Trainer, TrainingArguments
 from hf_plm.batching.budget import BatchBudget
 from hf_plm.config.shared import LEAST_NEW_TOKENS
 from hf_plm.errors import UsageError, describe_changes, quoted
-from hf_plm.run_folder import BATCHES_FILE
 from hf_plm.storage import JsonDict, read_record, write_record
 
 _BY_TOKENS = "batches are planned by their tokens, and hold every row once"
@@ -91,6 +90,7 @@ def generation_options(args: TrainingArguments, given: JsonDict) -> JsonDict:
     return {"max_new_tokens": length} | options
 
 
+BATCHES_FILE = "plm_batches.json"
 FORMAT_VERSION = 1
 _RECORDED = ("max_tokens", "max_rows", "max_batch_tiles", "packing", "share_prefix", "max_group_size")
 

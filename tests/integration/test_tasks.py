@@ -14,23 +14,9 @@ from pycocotools.cocoeval import COCOeval
 from transformers import AutoModelForImageTextToText, pipeline
 
 from hf_plm import DataError, EvaluateConfig, PLMCollator, PLMProcessor, evaluate, generate, load_model, train
-from hf_plm.generation.decoder import Decoder
-from hf_plm.generation.sampling import Completion
 
 FAMILIES = pytest.mark.parametrize("family", ["plm_folder", "smolvlm_folder"])
 COLOURS = {"red": (255, 0, 0), "dark red": (90, 0, 0), "<b>blue": (0, 0, 255)}
-
-
-@pytest.fixture
-def says(monkeypatch):
-    """Makes a model of random weights reply with this text, whose later tokens are less likely."""
-
-    def say(text, folder):
-        ids = PLMProcessor.from_pretrained(folder).tokenizer.encoder.encode(text)
-        completion = Completion(text, ids, [-index / 100 for index in range(len(ids))], "stop")
-        monkeypatch.setattr(Decoder, "complete", lambda self, requests, *_: [completion] * len(requests))
-
-    return say
 
 
 @pytest.fixture
@@ -237,8 +223,6 @@ def test_a_mixture_holds_out_the_split_that_all_its_sources_have(cli, colours, p
     new = ("--data", colours / "val/red/4.png", "--predictions", "new.jsonl")
     cli("generate", "--model", "run", "--prompt", "Which class is this?", *new)
     assert read_jsonl("new.jsonl")[0]["probabilities"].keys() == COLOURS.keys()
-    (colours / "val").rename(colours / "test")
-    assert "no held-out split of one name" in cli("check", *sources, "--model", plm_folder)
 
 
 def test_objects_whose_classes_are_numbers_are_named_or_refused(plm_folder, media):

@@ -185,7 +185,7 @@ def test_check_judges_the_held_out_rows_too(cli, plm_folder, tmp_path):
     (path := tmp_path / "run.yaml").write_text(f"model: {plm_folder}\ndata: {data}\neval_data: {bad}\n")
     report = json.loads(cli("check", "--config", path, "--json", status=1).out)
     assert (report["errors"], list(report["held_out"]["errors"])) == ({}, ["missing image"])
-    assert "rows.jsonl, held out" in cli("check", data, "--model", plm_folder, "--eval-split", "val", status=1)
+    assert "rows.jsonl (val), held out" in cli("check", data, "--model", plm_folder, "--eval-split", "val", status=1)
 
 
 def test_map_and_the_collator_refuse_them_too_with_the_remedy(processor, folder):

@@ -16,6 +16,8 @@ from smolvlm import SMOLVLM, tiny_smolvlm
 
 from hf_plm import PLMProcessor, PLMTokenizer, TrainConfig, load_model, prepare_dataset
 from hf_plm.cli.main import main
+from hf_plm.generation.decoder import Decoder
+from hf_plm.generation.sampling import Completion
 from hf_plm.testing import tiny_model
 
 settings.register_profile(
@@ -214,3 +216,15 @@ def workspace(tmp_path, monkeypatch, plm_folder, smolvlm_folder, media):
     (tmp_path / "run.yaml").touch()
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def says(monkeypatch):
+    """Makes a model of random weights reply with this text, whose later tokens are less likely."""
+
+    def say(text, folder):
+        ids = PLMProcessor.from_pretrained(folder).tokenizer.encoder.encode(text)
+        completion = Completion(text, ids, [-index / 100 for index in range(len(ids))], "stop")
+        monkeypatch.setattr(Decoder, "complete", lambda self, requests, *_: [completion] * len(requests))
+
+    return say

@@ -1,0 +1,141 @@
+"""Each source of labels gives its own held-out split, whatever it stands beside."""
+
+import csv
+import json
+
+import openpyxl
+import pytest
+import scenes
+from helpers import read_jsonl, write_jsonl
+from PIL import Image
+
+from hf_plm import EvaluateConfig, UsageError, evaluate, train
+
+
+@pytest.fixture
+def image(tmp_path):
+    """Makes one that is like no other."""
+    made = []
+
+    def make(name):
+        (path := tmp_path / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (20, 20), (len(made), 0, 0)).save(path)
+        made.append(path)
+        return str(path)
+
+    return make
+
+
+@pytest.fixture
+def sources(image, tmp_path):
+    """The names of the images that must be scored start with `held`."""
+    for name, split in (("a", "val"), ("b", "test")):
+        for label in ("cat", "dog"):
+            image(f"{name}/train/{label}/trained"), image(f"{name}/{split}/{label}/held_{name}")
+    rows = [{"image": image(f"alone_{label}"), "label": label} for label in ("cat", "dog")]
+    return tmp_path / "a", tmp_path / "b", write_jsonl(tmp_path / "alone.jsonl", rows)
+
+
+def scored():
+    return [record["media"][0].rpartition("/")[2].removesuffix(".png") for record in read_jsonl("predictions.jsonl")]
+
+
+HELD_OUT = ["held_a", "held_a", "held_b", "held_b"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"streaming": True, "stream_buffer": 2}, {"score_trained_rows": True}])
+def test_a_mixture_holds_out_each_sources_own_split(config, sources, settings):
+    given = config(data=list(sources), training_steps=1, **settings)
+    result = train(given)
+    for of_the_run in (EvaluateConfig(model=result.output_dir, generate=False), given):
+        assert evaluate(of_the_run)["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+        assert scored() == HELD_OUT
+    resumed = train(config(data=list(sources), training_steps=2, resume=True, **settings))
+    assert resumed.steps == 2 and resumed.metrics["eval_loss"] != result.metrics["eval_loss"]
+
+
+def test_sources_to_score_give_together_what_each_gives_alone(config, sources, image):
+    rows = [{"image": image("other"), "label": "cat"}]
+    result = train(config(data=rows, eval_data=list(sources), training_steps=1))
+    for data in ({}, {"data": list(sources)}):
+        results = evaluate(EvaluateConfig(model=result.output_dir, generate=False, **data))
+        assert results["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+        assert scored() == [*HELD_OUT, "alone_cat", "alone_dog"]
+
+
+def test_check_and_prepare_take_the_same_splits(cli, sources, plm_folder):
+    report = json.loads(cli("check", *sources, "--model", plm_folder, "--json").out)
+    assert (report["rows"]["kept"], report["held_out"]["rows"]["kept"]) == (6, 4)
+    assert "--split per-source" in cli("prepare", *sources, "--model", plm_folder, "--output-dir", "training")
+    cli("prepare", *sources, "--model", plm_folder, "--output-dir", "held", "--split", "per-source")
+    evaluate(EvaluateConfig(model=plm_folder, data="held", generate=False))
+    assert scored() == HELD_OUT
+
+
+def test_per_source_is_refused_where_no_source_has_a_split(config, sources):
+    with pytest.raises(UsageError, match="no source has one of validation, val"):
+        train(config(data=sources[2], eval_split="per-source", training_steps=1))
+
+
+def in_a_column(path, splits):
+    with path.with_suffix(".csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "label", "split"), *((*row, name) for name, row in splits.items())])
+    return path.with_suffix(".csv")
+
+
+def in_sheets(path, splits):
+    book = openpyxl.Workbook()
+    for name, row in splits.items():
+        (sheet := book.create_sheet(name)).append(("image", "label"))
+        sheet.append(row)
+    book.save(path.with_suffix(".xlsx"))
+    return path.with_suffix(".xlsx")
+
+
+def in_lists(path, splits):
+    lists = {name.lower(): [{"image": image, "label": label}] for name, (image, label) in splits.items()}
+    path.with_suffix(".json").write_text(json.dumps(lists))
+    return path.with_suffix(".json")
+
+
+@pytest.mark.parametrize("write", [in_a_column, in_sheets, in_lists])
+def test_a_split_within_a_file_is_held_out(write, config, image, tmp_path):
+    splits = {"Test": (image("last"), "cat"), "Train": (image("trained"), "cat"), "Val": (image("held"), "cat")}
+    data = write(tmp_path / "rows", splits)
+    result = train(config(data=data, training_steps=1))
+    results = evaluate(EvaluateConfig(model=result.output_dir, data=data, generate=False))
+    assert scored() == ["held"] and results["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+
+
+def test_rows_with_questions_hold_out_a_split_only_beside_labels(config, sources, image, tmp_path):
+    rows = [
+        {"image": image(f"asked_{one}"), "question": "Why?", "answer": "So.", "split": one} for one in ("train", "dev")
+    ]
+    asked = write_jsonl(tmp_path / "asked.jsonl", rows)
+    assert "eval_loss" not in train(config(data=asked, training_steps=1)).metrics
+    run = train(config(data=[asked, sources[0]], training_steps=1, overwrite=True)).output_dir
+    evaluate(EvaluateConfig(model=run, generate=False))
+    assert scored() == ["asked_dev", "held_a", "held_a"]
+
+
+def test_coco_results_have_the_ids_of_the_held_out_file(plm_folder, says, tmp_path):
+    file = (data := scenes.coco(tmp_path / "coco")) / "annotations/instances_val2017.json"
+    content = json.loads(file.read_text())
+    for item, key in [
+        *((one, "id") for one in content["categories"]),
+        *((one, "category_id") for one in content["annotations"]),
+    ]:
+        item[key] += 100
+    file.write_text(json.dumps(content))
+    says("mug [250,250,750,750]", plm_folder)
+    evaluate(EvaluateConfig(model=plm_folder, data=data, coco_results="found.json"))
+    mug = next(one["id"] for one in content["categories"] if one["name"] == "mug")
+    assert {one["category_id"] for one in json.loads((tmp_path / "found.json").read_text())} == {mug}
+
+
+def test_a_runs_config_is_evaluated_with_the_box_format_that_it_inherited(config, image, tmp_path):
+    rows = [{"image": image(name), "objects": [{"label": "dot", "bbox": [4, 4, 9, 9]}]} for name in "ab"]
+    settings = {"data": rows[:1], "eval_data": rows[1:], "training_steps": 1}
+    first = train(config(box_format="xyxy", **settings)).output_dir
+    result = train(second := config(model=first, name="second", **settings))
+    assert evaluate(second)["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
