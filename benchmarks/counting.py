@@ -26,7 +26,7 @@ from hf_plm.models import forward, head, memory
 from hf_plm.models.attention import KeptKeys, use_packed_attention
 from hf_plm.models.devices import inference
 from hf_plm.models.families import family_of
-from hf_plm.models.kv_cache import Group, KVCache, Token, tokens_held
+from hf_plm.models.kv_cache import Group, KVCache, LaneToken, tokens_held
 from hf_plm.models.lora import add_lora
 from hf_plm.models.memory import Hardware, MemoryModel, ModelShape, Workload
 from hf_plm.models.placement import Checkpointing, ModelSetup, freeze_parts
@@ -198,4 +198,4 @@ def _fill_cache(model: torch.nn.Module, batch: PackedBatch, config: TrainConfig,
             cache.start_row(lane, lane // each)
         cache._make_room(length)
         ids = torch.zeros(count, dtype=torch.long)
-        decode_step(family_of(model).language_model, ids, *cache.step(list(map(Token, range(count)))))
+        decode_step(family_of(model).language_model, ids, *cache.step(list(map(LaneToken, range(count)))))

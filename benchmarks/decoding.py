@@ -13,7 +13,7 @@ from transformers import DynamicCache, LlamaForCausalLM
 
 from hf_plm.generation.step import CompiledStep, decode_step
 from hf_plm.models.attention import use_packed_attention
-from hf_plm.models.kv_cache import Group, KVCache, Token
+from hf_plm.models.kv_cache import Group, KVCache, LaneToken
 
 ON_GPU = torch.cuda.is_available()
 CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
@@ -33,7 +33,7 @@ def ours(model: LlamaForCausalLM, prompts: list[Prompt], compiles: bool = False)
     step = CompiledStep() if compiles else decode_step
     while True:
         with use_packed_attention(model):
-            ids = model.lm_head(step(model.model, ids, *cache.step(list(map(Token, range(len(ids))))))).argmax(-1)
+            ids = model.lm_head(step(model.model, ids, *cache.step(list(map(LaneToken, range(len(ids))))))).argmax(-1)
         yield ids.tolist()
 
 

@@ -18,7 +18,7 @@ from hf_plm.finetuning.fitting import largest_microbatch, plan_memory
 from hf_plm.finetuning.handover import hand_over
 from hf_plm.finetuning.preflight import first_examples, require_last_questions
 from hf_plm.finetuning.scoring import HeldOutAnswers, require_usable_rewards, trainer_state
-from hf_plm.finetuning.stock_processor import usage_notes
+from hf_plm.finetuning.usage import usage_notes
 from hf_plm.log import say
 from hf_plm.models.adapters import has_adapter, read_adapter_config
 from hf_plm.models.attention import supports_packed_attention, use_packed_attention

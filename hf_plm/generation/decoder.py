@@ -19,7 +19,7 @@ from hf_plm.generation.step import CompiledStep, decode_step
 from hf_plm.models.attention import KeptKeys, use_packed_attention
 from hf_plm.models.families import family_of
 from hf_plm.models.forward import hidden_states
-from hf_plm.models.kv_cache import Group, KVCache, Token, group_prompts
+from hf_plm.models.kv_cache import Group, KVCache, LaneToken, group_prompts
 
 _TOKENS_AT_ONCE = 256  # Each has a result for every page and, in a tree, logits for the whole vocabulary.
 
@@ -118,7 +118,7 @@ class Decoder:
             self._cache.open_lanes(len(lanes))
             for row, lane in lanes.items():
                 self._cache.start_row(lane, row)
-            tokens = [Token(lanes[node[0]], nodes.get(node[:-1], -1)) for node in nodes]
+            tokens = [LaneToken(lanes[node[0]], nodes.get(node[:-1], -1)) for node in nodes]
             states = torch.cat([self._feed(tokens, self._sent([node[-1] for node in nodes])), states])
         places = nodes | {(row,): len(nodes) + lane for row, lane in lanes.items()}
         steps = [(places[row, *own[:index]], token) for row, own in continuations for index, token in enumerate(own)]
@@ -161,7 +161,7 @@ class Decoder:
         state = self._last_states[request.row]
         for start in range(0, len(request.more_ids), _TOKENS_AT_ONCE):
             ids = request.more_ids[start : start + _TOKENS_AT_ONCE]
-            state = self._feed([Token(lane)] * len(ids), self._sent(ids))[-1]
+            state = self._feed([LaneToken(lane)] * len(ids), self._sent(ids))[-1]
         return state
 
     def _choose(
@@ -206,16 +206,16 @@ class Decoder:
     def _advance(self, ids: torch.Tensor, unfed: dict[int, list[int]]) -> torch.Tensor:
         """The next state of every lane. That of an idle one means nothing."""
         if any(len(own) > 1 for own in unfed.values()):
-            tokens = [Token(lane) for lane, own in unfed.items() for _ in own]
+            tokens = [LaneToken(lane) for lane, own in unfed.items() for _ in own]
             ends = {token.lane: index for index, token in enumerate(tokens)}
             states = self._feed(tokens, self._sent([one for own in unfed.values() for one in own]))
             return states[self._sent([ends.get(lane, 0) for lane in range(len(ids))])]
-        tokens = list(map(Token, range(len(ids))))
+        tokens = list(map(LaneToken, range(len(ids))))
         if self._compiled_step:
             return self._compiled_step(self._family.language_model, ids, *self._cache.step(tokens, self._least))
         return self._feed(tokens, ids)
 
-    def _feed(self, tokens: Sequence[Token], ids: torch.Tensor) -> torch.Tensor:
+    def _feed(self, tokens: Sequence[LaneToken], ids: torch.Tensor) -> torch.Tensor:
         with _uncompiled():
             return decode_step(self._family.language_model, ids, *self._cache.step(tokens))
 

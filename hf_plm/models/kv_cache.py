@@ -64,7 +64,7 @@ def tokens_held(groups: Sequence[Group], num_lanes: int, max_new_tokens: int) ->
     return PAGE * sum(group.num_pages for group in groups) + sum(rests) + num_lanes * lane
 
 
-class Token(NamedTuple):
+class LaneToken(NamedTuple):
     """One to add to a lane."""
 
     lane: int
@@ -156,7 +156,7 @@ class KVCache:
             for layer, store in self._lanes.items():
                 self._lanes[layer] = [torch.nn.functional.pad(one, (0, 0, 0, more)) for one in store]
 
-    def step(self, tokens: Sequence[Token], least: int = 1) -> tuple[Buffers, StepIndices]:
+    def step(self, tokens: Sequence[LaneToken], least: int = 1) -> tuple[Buffers, StepIndices]:
         """Give each token a slot. An idle lane may have one too, which reads nothing, to keep the step's shape.
 
         The numbers of pages and of their places are at least `least`.

@@ -13,6 +13,10 @@ from hf_plm.media.visuals import Header, Visual
 from hf_plm.processor.faults import is_past_the_end
 
 
+def with_frame_counts(text: str, count: int) -> str:
+    return text.replace("{num_frames}", str(count)).replace("{last_frame}", str(count - 1))
+
+
 @dataclass
 class Times:
     annotation: Annotation
@@ -40,8 +44,7 @@ class Times:
         return Times(annotation, video, Timeline.of(video, header_of(video.media)), teaches)
 
     def fill(self, text: str) -> str:
-        count = len(self.video.frames)
-        text = text.replace("{num_frames}", str(count)).replace("{last_frame}", str(count - 1))
+        text = with_frame_counts(text, len(self.video.frames))
         return TIME_TAG.sub(lambda tag: "[{}, {}]".format(*self._frames(self._named(tag))), text)
 
     def seconds_in(self, text: str) -> list[list[float]]:

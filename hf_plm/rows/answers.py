@@ -24,21 +24,21 @@ _STARTS_TEXT_LIST = re.compile(r"""\[\s*['"]""")
 _ASKS_FOR_LIST = re.compile(r"\bjson\b|\b(python|as an?|return an?|output an?) (list|array)\b|\blist format", re.I)
 
 
-class Answer(NamedTuple):
+class RowAnswer(NamedTuple):
     taught: object  # text, or the index of an option
     name: str  # its key
     accepted: tuple[str, ...] = ()
     annotation: Annotation = NO_ANNOTATION  # if the row has options
 
-    def among(self, options: Options, row: Fields) -> "Answer":
+    def among(self, options: Options, row: Fields) -> "RowAnswer":
         """With each index as its option's letter."""
         accepted = [options.answer_for(one, "answers", row) if options.fit(one) else one for one in self.accepted]
         taught = options.answer_for(self.taught, self.name, row)
         is_one = taught == "" or options.letter_for(taught)
         annotation = Annotation(LabelKind.OPTIONS, options=options.texts) if is_one else Annotation(LabelKind.OPEN)
-        return Answer(taught, self.name, tuple(map(str, accepted)), annotation)
+        return RowAnswer(taught, self.name, tuple(map(str, accepted)), annotation)
 
-    def in_brackets(self, options: Options) -> "Answer":
+    def in_brackets(self, options: Options) -> "RowAnswer":
         """As PLM gives an option."""
 
         def bracketed(answer: object) -> str:
@@ -47,7 +47,7 @@ class Answer(NamedTuple):
         return self._replace(taught=bracketed(self.taught), accepted=tuple(map(bracketed, self.accepted)))
 
 
-def take_answer(row: Fields, name: str) -> Answer:
+def take_answer(row: Fields, name: str) -> RowAnswer:
     """The answer under this key. Every listed answer is accepted, repeats included, with the taught one first."""
     accepted, value = take_listed(row, "answers"), row.take(name)
     if name == ANSWER_TEXT:
@@ -76,7 +76,7 @@ def take_answer(row: Fields, name: str) -> Answer:
     if accepted:
         place = accepted.index(str(taught) if str(taught) in accepted else _most_common(accepted))
         accepted = (accepted[place], *accepted[:place], *accepted[place + 1 :])
-    return Answer(taught, name, accepted)
+    return RowAnswer(taught, name, accepted)
 
 
 def take_listed(row: Fields, name: str) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from hf_plm.rows.answers import (
     AGREED_ANSWER,
     ALL_ANSWERS,
     ANSWERS,
-    Answer,
+    RowAnswer,
     as_written,
     holds_boxes,
     list_error,
@@ -81,7 +81,7 @@ def _prompt_completion(row: Fields) -> Dialogue:
     is_messages = name in _COMPLETIONS and _holds_messages(value) and not holds_boxes(value)
     if name != "completion" and isinstance(value, list | tuple):
         is_messages = is_messages and all(_may_be_messages(item) for item in value)
-    given = Answer("", name) if is_messages else take_answer(row, name)
+    given = RowAnswer("", name) if is_messages else take_answer(row, name)
     if _holds_messages(row.peek("prompt")):
         prompt = _without_loss(read_messages(row, "prompt"))
         if name in ANSWER_INDICES:
@@ -169,7 +169,7 @@ def _read_side(row: Fields, names: tuple[str, ...]) -> Dialogue:
     elif chat := row.find(*CHATS):
         prompt = read_messages(row, chat)
     else:
-        prompt, _ = _question(row, row.find("prompt", *QUESTIONS) or "prompt", Answer("", name))
+        prompt, _ = _question(row, row.find("prompt", *QUESTIONS) or "prompt", RowAnswer("", name))
     if questions and prompt[:1] == side[:1] and _first_question(prompt) == _first_question(side):
         return Dialogue(_whole_side(row, name, side, questions[-1]))  # Both open with the assistant's greeting.
     while prompt and prompt[-1].role == "assistant":
@@ -307,7 +307,7 @@ def read_messages(parent: Fields, name: str, is_saved: bool = False) -> list[Par
     return messages
 
 
-def _question(row: Fields, name: str, answer: Answer) -> tuple[list[ParsedMessage], Answer]:
+def _question(row: Fields, name: str, answer: RowAnswer) -> tuple[list[ParsedMessage], RowAnswer]:
     """The row's history, then its context, instruction, question, input and options; and the answer that fits those."""
     messages = []
     for pair in as_list(row.take("history") or [], "history"):

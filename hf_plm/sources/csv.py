@@ -10,7 +10,7 @@ from hf_plm.core.origin import Origin
 from hf_plm.errors import DataError, quoted
 from hf_plm.rows.fields import MAX_ROW_CHARACTERS, check_decoded, row_too_large
 from hf_plm.sources.shuffling import ROWS_PER_BOOKMARK, Bookmark, SeekableRows
-from hf_plm.sources.tables import Cells, Header, find_header, no_header
+from hf_plm.sources.tables import Cells, TableHeader, find_header, no_header
 from hf_plm.sources.text import KnownColumns, Record
 
 _DELIMITERS = ",;\t|"
@@ -34,7 +34,7 @@ class CsvRows(SeekableRows):
         if not headers:
             raise no_header(name, head.partition("\n")[0].strip())
         _, (line, header), self._delimiter = min(headers, key=lambda found: found[0])
-        self._header = Header(header, name, known, f"Put quotes around text that holds {self._delimiter!r}.")
+        self._header = TableHeader(header, name, known, f"Put quotes around text that holds {self._delimiter!r}.")
         self._width = len(header)
         self._dialect: dict[str, Any] = {"delimiter": self._delimiter, "strict": True}
         if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]) and header[0] == header[0].strip():

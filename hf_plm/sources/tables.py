@@ -47,7 +47,7 @@ def no_header(name: str, start: object) -> DataError:
     )
 
 
-class Header:
+class TableHeader:
     """`remedy` is for a row with too many cells."""
 
     def __init__(self, cells: list[str], name: str, known: KnownColumns, remedy: str) -> None:

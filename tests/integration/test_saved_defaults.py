@@ -111,6 +111,27 @@ def test_one_row_of_a_mixture_is_enough_to_keep_the_default(config, tmp_path, la
     assert last == "OCR" or not re.search("OCR|Secret", (run / "README.md").read_text())
 
 
+@pytest.mark.parametrize("family", ["plm_folder", "smolvlm_folder"])
+@pytest.mark.parametrize(
+    ("kind", "prompt"), [("video", None), ("image", None), ("image", "Look.\n<image>\nWhere is {caption}?")]
+)
+def test_the_card_asks_for_a_caption_as_training_did(config, request, media, tmp_path, family, kind, prompt):
+    Image.new("RGB", (640, 480)).save(image := tmp_path / "a.png")
+    file, label = (media / "a.mp4", {"intervals": [[0, 1]]}) if kind == "video" else (image, {"bbox": [9, 9, 50, 50]})
+    rows = [{kind: str(file), "sentence": one, **label} for one in ("Secret one", "Secret two", "what to find")]
+    run = train(
+        config(model=request.getfixturevalue(family), data=rows[:2], prompt=prompt, training_steps=1)
+    ).output_dir
+    processor, card = PLMProcessor.from_pretrained(run), (run / "README.md").read_text()
+    ours, stock = prompt_ids(processor, rows[2]), run_snippet(run)["inputs"]["input_ids"][0].tolist()
+    if kind == "video":  # The card's has other times, and stock transformers marks PLM's frames with another token.
+        ours, stock = (
+            re.sub(r"\d:\d\d(:\d\d)?|<\|(image|video)\|>", "_", processor.decode(ids)) for ids in (ours, stock)
+        )
+    assert stock == ours and "Secret" not in card
+    assert ("halfway" if kind == "video" else "thousandths") in card
+
+
 def test_a_stream_that_is_too_long_to_read_is_asked_as_its_start_was(config, tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_FURTHEST", 2)
     data = write_jsonl(tmp_path / "rows.jsonl", rows_with(tmp_path))

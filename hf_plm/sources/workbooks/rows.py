@@ -15,7 +15,7 @@ from hf_plm.errors import DataError, quoted
 from hf_plm.rows.choices import OPTION_COLUMN
 from hf_plm.rows.fields import normalize_key
 from hf_plm.sources.splits import TRAIN, split_named_in
-from hf_plm.sources.tables import HEADER_WITHIN_RECORDS, Cells, Header, find_header, no_header
+from hf_plm.sources.tables import HEADER_WITHIN_RECORDS, Cells, TableHeader, find_header, no_header
 from hf_plm.sources.text import KnownColumns, Record
 from hf_plm.sources.workbooks.ods import ods_sheets
 from hf_plm.sources.workbooks.sheet import PICTURE, Cell, Sheet
@@ -72,7 +72,7 @@ class Workbook:
 
     def _sheet_rows(self, sheet: Sheet, header_line: int, names: list[str]) -> Iterator[Record]:
         self._refuse_pictures(sheet, header_line)
-        header = Header(names, self._name, self._known, "Give its column a name.")
+        header = TableHeader(names, self._name, self._known, "Give its column a name.")
         lines = {line: cells for line, cells in sheet.lines() if line > header_line}
         numbers = list(lines)
         for merge in sheet.merges():  # Down a column, they show one value for several rows.
