@@ -6,7 +6,7 @@ from dataclasses import replace
 from hf_plm.config.base import required
 from hf_plm.config.commands import CheckConfig
 from hf_plm.data.conversations import read_rows
-from hf_plm.data.held_out_split import default_eval_split, held_out_sources
+from hf_plm.data.held_out_split import default_eval_split, held_out_sources, in_split
 from hf_plm.errors import DataError
 from hf_plm.models.configured import processor_for_reports
 from hf_plm.objectives.registry import objective_named
@@ -43,8 +43,7 @@ def _report(config: CheckConfig, setting: str, options: ReadOptions) -> JsonDict
         sources = parse_sources(required(getattr(config, setting), setting), config.datasets_yaml)
         processor = processor_for_reports(config)
         options = options.asking_as(processor.task_defaults)
-        if not options.teaches:
-            sources = held_out_sources(sources, config.eval_split, options)
-        return check(read_rows(sources, options), processor, options)
+        own = in_split(sources, options) if options.teaches else held_out_sources(sources, config.eval_split, options)
+        return check(read_rows(own, options), processor, options)
     except DataError as error:  # There is nothing to read.
         return {"data": ", ".join(config.as_dict()[setting]), "errors": by_cause([error])}

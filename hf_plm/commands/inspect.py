@@ -7,6 +7,7 @@ from hf_plm.config.commands import InspectConfig
 from hf_plm.core.conversation import conversations_in
 from hf_plm.data.conversations import read_rows, warn_of_unused_keys
 from hf_plm.data.dataset import encode_rows
+from hf_plm.data.held_out_split import in_split
 from hf_plm.data.rejects import nothing_usable
 from hf_plm.errors import UsageError
 from hf_plm.log import get_logger, say
@@ -37,7 +38,7 @@ def run(config: InspectConfig) -> int:
     processor = processor_for_reports(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
     options = options.asking_as(processor.task_defaults)
-    rows = read_rows(sources, options)
+    rows = read_rows(in_split(sources, options), options)
     if not len(rows.dataset):
         raise nothing_usable(rows.name, rows.errors())
     warn_of_unused_keys(rows)

@@ -20,6 +20,7 @@ from hf_plm.core.annotation import NO_TASK, TaskDefaults
 from hf_plm.core.conversation import RowKind
 from hf_plm.core.origin import Origin
 from hf_plm.data.dataset import load_examples
+from hf_plm.data.held_out_split import in_split
 from hf_plm.data.identities import identify, prompt_identity
 from hf_plm.data.labels import Labels
 from hf_plm.data.rejects import write_rejects
@@ -172,13 +173,12 @@ def _classifying(config: GenerateConfig, device: torch.device, layout: ParallelL
 
 
 def _read(config: GenerateConfig, processor: PLMProcessor) -> Dataset:
-    options = replace(ReadOptions.from_config(config, RowKind.PROMPTS), teaches=False).asking_as(
-        processor.task_defaults
-    )
+    options = replace(ReadOptions.from_config(config, RowKind.PROMPTS), teaches=False)
+    options = options.asking_as(processor.task_defaults)
     datasets, is_asked = [], config.prompt is not None or config.caption is not None
     # A model that has no question of its own can only be meant to read them.
     has_rows = partial(holds_rows, encoding=options.encoding, known=options.known_columns) if options.prompt else bool
-    for source in parse_sources(required(config.data, "data"), config.datasets_yaml):
+    for source in in_split(parse_sources(required(config.data, "data"), config.datasets_yaml), options):
         own = options
         if files := [] if config.split else bare_media(source.path or "", is_asked, has_rows):
             rows = [_row_about(file, options.prompt, config.caption) for file in files]

@@ -5,7 +5,7 @@ from pathlib import Path
 from hf_plm.config.base import required
 from hf_plm.config.commands import PrepareConfig
 from hf_plm.data.dataset import count_pairs, pair_errors, read_examples
-from hf_plm.data.held_out_split import PER_SOURCE, default_eval_split, held_out_sources
+from hf_plm.data.held_out_split import PER_SOURCE, default_eval_split, in_split
 from hf_plm.data.prepared import save_prepared
 from hf_plm.errors import UsageError, plural
 from hf_plm.log import get_logger, say
@@ -28,9 +28,7 @@ def run(config: PrepareConfig) -> int:
     processor = load_processor(config)
     options = ReadOptions.from_config(config, objective_named(config.objective).rows)
     options = options.asking_as(processor.task_defaults)
-    if config.split == PER_SOURCE:
-        sources = held_out_sources(sources, config.split, options)
-    prepared = read_examples(sources, processor, options)
+    prepared = read_examples(in_split(sources, options), processor, options)
     save_prepared(prepared, processor, folder)
     rejects = ", with the skipped rows in rejects.jsonl" if prepared.summary.skipped else ""
     say(f"{prepared.summary}. Saved in {folder}{rejects}.")

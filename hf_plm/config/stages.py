@@ -161,7 +161,9 @@ class ValidationConfig(Config):
 
     eval_data: UnreadData | None = setting(None, "Held-out data, for validation.", may_change=True)
     eval_split: str | None = setting(
-        None, "The split of eval_data, or of data, to hold out.", tasks=(CONVERSATION, CLASSIFICATION)
+        None,
+        "The split of eval_data, or of data, to hold out; per-source takes each source's own.",
+        tasks=(CONVERSATION, CLASSIFICATION),
     )
     eval_every: NonNegativeInt = setting(
         500, "Steps between evaluations; 0 evaluates only at the end.", may_change=True

@@ -48,6 +48,11 @@ def scored_sources(config: EvaluateConfig, options: ReadOptions) -> list[DataSou
     return sources if config.eval_share else held_out_sources(sources, config.split, options)
 
 
+def in_split(sources: Sequence[DataSource], options: ReadOptions) -> Sequence[DataSource]:
+    """For a command that reads `split` just as it is set, which may be `PER_SOURCE`."""
+    return held_out_sources(sources, PER_SOURCE, options) if options.split == PER_SOURCE else sources
+
+
 def held_out_sources(sources: Sequence[DataSource], split: str | None, options: ReadOptions) -> list[DataSource]:
     """Each with the split to score. If none is named, a source that holds none out is read as it is."""
     if split not in (None, PER_SOURCE):

@@ -63,13 +63,16 @@ def test_sources_to_score_give_together_what_each_gives_alone(config, sources, i
         assert scored() == [*HELD_OUT, "alone_cat", "alone_dog"]
 
 
-def test_check_and_prepare_take_the_same_splits(cli, sources, plm_folder):
+def test_the_other_commands_take_the_same_splits(cli, sources, plm_folder):
     report = json.loads(cli("check", *sources, "--model", plm_folder, "--json").out)
     assert (report["rows"]["kept"], report["held_out"]["rows"]["kept"]) == (6, 4)
     assert "--split per-source" in cli("prepare", *sources, "--model", plm_folder, "--output-dir", "training")
     cli("prepare", *sources, "--model", plm_folder, "--output-dir", "held", "--split", "per-source")
     evaluate(EvaluateConfig(model=plm_folder, data="held", generate=False))
     assert scored() == HELD_OUT
+    of_each = ("--model", plm_folder, "--split", "per-source")
+    cli("generate", "--data", *sources, *of_each, "--max-new-tokens", 1, "--overwrite")
+    assert scored() == HELD_OUT and "trained" not in cli("inspect", *sources, *of_each)
 
 
 def test_per_source_is_refused_where_no_source_has_a_split(config, sources):

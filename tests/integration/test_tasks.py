@@ -212,7 +212,7 @@ def test_moments(family, cli, says, request, tmp_path):
     assert "takes a caption" in cli(*asked[:3], "--video", data / "test1.mp4", status=1)
 
 
-def test_a_mixture_holds_out_the_split_that_all_its_sources_have(cli, colours, plm_folder, tmp_path):
+def test_a_mixture_of_labels_is_scored_by_kind(cli, colours, plm_folder, tmp_path):
     sources = (colours, scenes.coco(tmp_path / "coco"))
     trained = cli("train", "--model", plm_folder, "--data", *sources, "--output-dir", "run", "--training-steps", 1)
     assert "The split val is held out" in trained
