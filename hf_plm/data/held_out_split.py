@@ -1,6 +1,6 @@
 """The split that each source of labels holds out, so that nobody has to name it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -16,19 +16,22 @@ from hf_plm.data.conversations import RecordParser
 from hf_plm.errors import DataError, UsageError
 from hf_plm.log import get_logger
 from hf_plm.processor.folder import task_defaults_in
+from hf_plm.rows.fields import normalize_key
 from hf_plm.rows.parser import ParsedRow
-from hf_plm.sources.files import has_instances, parts_of
+from hf_plm.sources.arrow import parquet_columns
+from hf_plm.sources.files import file_type, has_instances, parts_of
 from hf_plm.sources.options import ReadOptions
 from hf_plm.sources.shards import Shard, list_shards
 from hf_plm.sources.spec import DataSource, parse_sources
-from hf_plm.sources.splits import HELD_OUT_SPLITS, TRAIN, normal_split, splits_in_column
+from hf_plm.sources.splits import HELD_OUT_SPLITS, TRAIN, split_named_in, splits_in_column
+from hf_plm.sources.text import Record, file_errors
 
 logger = get_logger(__name__)
 
 PER_SOURCE = "per-source"
 """As a split's name, it stands for each source's own held-out split, and leaves out the sources that have none."""
 
-_ROWS_LOOKED_AT = 8
+_ROWS_SEARCHED, _ROWS_LOOKED_AT = 1000, 8  # for some that can be used, and of those
 
 
 def default_eval_split(config: CheckConfig | PrepareConfig | TrainConfig) -> str | None:
@@ -86,7 +89,7 @@ class _SplitSearch:
     def has_labels(self) -> bool:
         """False too if it cannot have a held-out split."""
         named = _held_out_among(self._shards[0].splits) if self._shards else []
-        if not (named or self._file):
+        if not (named or self._may_hold_splits):
             return False
         return any(row.is_label for split in (*named, None) for row in self._first_rows(split) or ())
 
@@ -97,12 +100,12 @@ class _SplitSearch:
         split = next((one for one in candidates if self._first_rows(one) != []), None)
         if candidates and not split:
             name = self.source.path or "the dataset"
-            logger.warning("%s: no labels were found for the split %s, so none is held out.", name, candidates[0])
+            logger.warning("%s: no labels were found for the split %s, so it is not scored.", name, candidates[0])
         return split
 
     @cached_property
     def _shards(self) -> list[Shard]:
-        if not (self.source.path or isinstance(self.source.data, dict)):  # A look might use up an iterator.
+        if isinstance(self.source.data, Iterator):  # A look would use it up.
             return []
         try:
             return list_shards([self.source], self.options, streaming=True)
@@ -110,38 +113,52 @@ class _SplitSearch:
             return []
 
     @cached_property
-    def _file(self) -> Path | None:
-        """Its first, if its splits may lie within its files. COCO's hold one, and are read whole for a first row."""
-        if not self._shards or self._shards[0].splits or self._shards[0].size is None:
-            return None
-        file = Path(self._shards[0].place)
+    def _files(self) -> list[Path]:
+        return [Path(shard.place) for shard in self._shards if shard.size is not None]
+
+    @cached_property
+    def _may_hold_splits(self) -> bool:
+        """Among its rows, sheets or lists. Tars and COCO's files hold one each, and are slow to search."""
+        if not self._shards or self._shards[0].splits or self._shards[0].may_be_endless:
+            return False
+        encoding, known = self.options.encoding, self.options.known_columns
         try:
-            return None if has_instances(file, self.options.encoding, self.options.known_columns) else file
+            return not any(has_instances(one, encoding, known) or file_type(one) == "tar" for one in self._files[:1])
         except DataError:
-            return None
+            return False
 
     def _splits(self) -> Iterable[str]:
-        if not self._file:
+        if not self._may_hold_splits:
             return self._shards[0].splits if self._shards else ()
-        known = self.options.known_columns
-        records = (record for shard in self._shards for record in (shard.read_all_splits or shard.read)(known))
         try:
-            parts = parts_of(self._file, self.options.encoding, known)
-            return parts if _held_out_among(parts) else splits_in_column(records, self.options.split_columns)
+            parts = parts_of(self._files[0], self.options.encoding, self.options.known_columns) if self._files else []
+            return parts if _held_out_among(parts) else splits_in_column(self._records(), self.options.split_columns)
         except DataError:
             return ()
 
+    def _records(self) -> Iterator[Record]:
+        for shard in self._shards:
+            with file_errors(shard.name):
+                if shard.size is not None and file_type(path := Path(shard.place)) == "parquet":  # It may hold images.
+                    yield from parquet_columns(path, lambda name: normalize_key(name) in self.options.split_columns)
+                elif shard.read_all_splits:
+                    yield from shard.read_all_splits(self.options.known_columns)
+
     def _first_rows(self, split: str | None) -> list[ParsedRow] | None:
-        """The usable ones among them; None if the split cannot be read."""
+        """Those that can be used; None if the split cannot be read."""
         options = replace(self.options, split=split)
+        parser = RecordParser(options)
         try:
-            rows = RecordParser(options).parse_shards(list_shards([self.source], options, streaming=True))
-            return [row for row in islice(rows, _ROWS_LOOKED_AT) if not isinstance(row, DataError)]
+            shards = list_shards([self.source], options, streaming=True)
+            records = ((shard, record) for shard in shards for record in shard.read(parser.known_columns))
+            rows = parser.parse_records(islice(records, _ROWS_SEARCHED), any(shard.fetch for shard in shards))
+            return list(islice((row for row in rows if not isinstance(row, DataError)), _ROWS_LOOKED_AT))
         except DataError:
             return None
 
 
 def _held_out_among(splits: Iterable[str]) -> list[str]:
     """As they are spelled, in the order in which they are chosen. Without a train split, there are none."""
-    spelled = {normal_split(name): name for name in splits}
-    return [spelled[name] for name in HELD_OUT_SPLITS if name in spelled] if TRAIN in spelled else []
+    usual = {name: split_named_in(name) for name in sorted(splits, key=lambda name: (len(name), name))}
+    apart = [name for name in usual if TRAIN not in name.lower()]  # unlike train_val
+    return [name for one in HELD_OUT_SPLITS for name in apart if usual[name] == one] if TRAIN in usual.values() else []

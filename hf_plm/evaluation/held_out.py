@@ -68,7 +68,7 @@ def load_eval_rows(
     was_streamed = np.zeros(len(identities), bool)
     if "data" in config.given and config.media_root and "media_root" not in config.given:
         _require_one_place_for_media(Path(config.media_root).absolute(), sources, identities)
-    if "data" in config.given and config.run and not config.score_trained_rows:
+    if _names_rows(config) and config.run and not config.score_trained_rows:
         run = Path(config.run)
         if any(streamed := [_was_streamed(run, source, source.split or options.split) for source in sources]):
             was_streamed = np.repeat(streamed, list(map(len, datasets))) & ~_passed_over(run, identities)
@@ -81,14 +81,19 @@ def choose_eval_rows(
     indices, is_trained = np.arange(len(rows)), np.zeros(len(rows), bool) | was_streamed
     if config.eval_share:
         indices = np.flatnonzero(_held_out(config, identities, task))
-    elif config.run and "data" not in config.given:
+    elif config.run and not _names_rows(config):
         _require_the_runs_rows(config, identities)
     for training in trained_rows_of(Path(config.run), task) if config.run and not config.score_trained_rows else ():
         is_trained |= are_trained_on(identities, training, task == CONVERSATION)
-    if "data" not in config.given and not is_trained[indices].all():  # The run left them out of its own scores.
+    if not _names_rows(config) and not is_trained[indices].all():  # The run left them out of its own scores.
         indices = indices[~is_trained[indices]]
     indices = indices[fixed_sample(len(indices), config.max_eval_rows)]
     return EvalRows(rows, linked_groups(content_keys(identities)), is_trained).take(indices)
+
+
+def _names_rows(config: EvaluateConfig) -> bool:
+    """Whether they may be others than those that the run held out."""
+    return "data" in config.given or ("split" in config.given and not config.eval_share)
 
 
 def trained_rows_of(run: Path, task: str = CONVERSATION) -> list[pa.Table]:

@@ -1,6 +1,7 @@
 """The model card's account of how to call a run's model with stock transformers, and how to read its answers."""
 
 import json
+import re
 
 from hf_plm.core.annotation import CAPTION_FIELD, LabelKind
 from hf_plm.core.conversation import Message
@@ -29,22 +30,24 @@ _CLASSES_NOTE = (
 )
 _CORNERS = "its left, top, right and bottom, in thousandths of the image's width and height"
 _UNITS = {
-    LabelKind.OBJECTS: f"Each line of an answer is a label and a box: {_CORNERS}.",
-    LabelKind.BOX: f"An answer is a box: {_CORNERS}.",
-    LabelKind.MOMENTS: "An answer gives the first and the last frame, counted from 0 among those that the model is "
-    "shown, and the question must say how many those are. In seconds, it starts halfway between its first frame and "
-    "the one before, and ends halfway to the next; or at the video's own start or end.",
+    LabelKind.OBJECTS: f"Asked for objects, it writes a line for each, with its label and its box: {_CORNERS}.",
+    LabelKind.BOX: f"Asked for a box, it writes {_CORNERS}.",
+    LabelKind.MOMENTS: "Asked for a moment, it writes the first and the last frame, counted from 0 among those that it "
+    "is shown. In seconds, the moment starts halfway between its first frame and the one before, and ends halfway to "
+    "the next; or at the video's own start or end.",
 }
 _ANY_QUESTION, _ANY_CAPTION, _ANY_SIZE = "What is this?", "what to find", (640, 480)
+_MEDIA_TAG = re.compile("<(image|video)>")
 
 
 def usage_notes(processor: PLMProcessor, survey: Survey, name: str) -> str:
     """`processor` is the one that is saved, and `name` is the model's, as a Python string."""
     differences, task = _differences(processor, survey), processor.task_defaults
     snippet, kinds = _snippet(processor, survey, name), {task.kind, *task.also_for, *survey.labels.kinds}
+    takes_caption = CAPTION_FIELD in (task.prompt or "") and _ANY_CAPTION in snippet
     sections = [
         snippet,
-        f"Put your own words in place of `{_ANY_CAPTION}`." if _ANY_CAPTION in snippet else "",
+        f"Put your own words in place of `{_ANY_CAPTION}`." if takes_caption else "",
         *(text for kind, text in _UNITS.items() if kind in kinds),
         _system_note(processor, survey),
         _CLASSES_NOTE if task.classes else "",
@@ -59,15 +62,8 @@ def usage_notes(processor: PLMProcessor, survey: Survey, name: str) -> str:
 def _snippet(processor: PLMProcessor, survey: Survey, name: str) -> str:
     """A call like most training rows, with made-up media."""
     stock, tokenizer, layout = processor.stock_settings, processor.tokenizer, processor.image_layout
-    with_media = [kinds for kinds, _ in survey.kinds.most_common() if kinds]
-    kinds = with_media[0] if with_media else () if survey.rows else ("image",)
-    frames = survey.videos.most_common(1)[0][0][0] if survey.videos else 0
-    texts = _shared_question(survey, kinds)
-    # What only a stream's first rows share may be their content, as a label's question cannot be.
-    if not texts and (survey.is_whole or processor.task_defaults.kind):
-        texts = _own_question(processor, kinds, frames)
-    texts = texts or (*[""] * len(kinds), _ANY_QUESTION)
-    kinds = kinds[: len(texts) - 1]  # Later turns may hold the rest.
+    frames = survey.videos.most_common(1)[0][0][0] if survey.videos else processor.max_frames
+    kinds, texts = _question(processor, survey, frames)
     is_tiled = "image" in kinds and (len(kinds) == 1 or layout.tiles_several)
     cuts = [cut for cut, _ in survey.tiled_images.most_common(1)] if is_tiled else []
     tiling = "vanilla" if not is_tiled or (cuts and cuts[0][1] is None) else "thumb+tile" if cuts else None
@@ -114,23 +110,32 @@ def _snippet(processor: PLMProcessor, survey: Survey, name: str) -> str:
     )
 
 
-def _shared_question(survey: Survey, kinds: tuple[str, ...]) -> tuple[str, ...]:
-    """Asked of different media, a question is an instruction. Any other is a row's content, and may be private."""
-    return survey.questions.get(kinds, ()) if survey.is_whole and survey.has_different_media else ()
+def _question(processor: PLMProcessor, survey: Survey, frames: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The kinds of media to show, and the texts around them."""
+    task, with_media = processor.task_defaults, [kinds for kinds, _ in survey.kinds.most_common() if kinds]
+    # What only a stream's first rows share may be their content, as a label's question cannot be.
+    prompt = task.prompt if survey.is_whole or task.kind else None
+    if prompt and OPTIONS_FIELD not in prompt and not survey.asks(prompt):
+        return _own_question(processor, prompt, with_media, frames)
+    kinds = with_media[0] if with_media else () if survey.rows else ("image",)
+    # Asked of different media, a question is an instruction. Any other is a row's content, and may be private.
+    shared = survey.questions.get(kinds) if (survey.is_whole or task.kind) and survey.has_different_media else None
+    texts = shared or (*[""] * len(kinds), _ANY_QUESTION)
+    return kinds[: len(texts) - 1], texts  # Later turns may hold the rest.
 
 
-def _own_question(processor: PLMProcessor, kinds: tuple[str, ...], frames: int) -> tuple[str, ...]:
-    """The texts around the media in the one that the model remembers, if that can be asked of such media."""
-    task = processor.task_defaults
-    if not task.prompt or OPTIONS_FIELD in task.prompt or len(kinds) != 1:
-        return ()
-    is_for_moments = task.kind == LabelKind.MOMENTS
-    if CAPTION_FIELD in task.prompt and is_for_moments != ("video" in kinds):
-        return ()
-    prompt = with_frame_counts(task.prompt, frames) if is_for_moments else task.prompt
-    question = Message("user", prompt.replace(CAPTION_FIELD, _ANY_CAPTION))
-    (turn,) = processor.encoder().layout.arrange([question], ["image"])  # The template adds the words around a video.
-    return tuple(map(str, turn.parts[::2]))
+def _own_question(
+    processor: PLMProcessor, prompt: str, with_media: list[tuple[str, ...]], frames: int
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The one that the model remembers, which this run's rows may not have asked, and so may not have the media for."""
+    kind = processor.task_defaults.kind
+    is_video = kind == LabelKind.MOMENTS or (kind not in _UNITS and {*with_media} == {("video",)})
+    prompt = with_frame_counts(prompt, frames) if is_video else prompt
+    kinds = tuple(_MEDIA_TAG.findall(prompt)) or ("video" if is_video else "image",)
+    question = Message("user", prompt.replace(CAPTION_FIELD, _ANY_CAPTION).replace("<video>", "<image>"))
+    # As images, because the template adds the words around a video.
+    (turn,) = processor.encoder().layout.arrange([question], ["image"] * len(kinds))
+    return kinds, tuple(map(str, turn.parts[::2]))
 
 
 def _system_note(processor: PLMProcessor, survey: Survey) -> str:

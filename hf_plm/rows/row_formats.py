@@ -260,7 +260,7 @@ def row_format_of(row: Fields) -> RowFormat:
             f"{' and '.join(sorted(empty))} hold(s) null", "Give the row text, or remove it.", cause="missing text"
         )
     remedy = f"Use conversations, messages, or question and answer. {mapping_hint('question')}"
-    if set(map(normalize_key, row.given_keys)) <= {*MEDIA_KEYS, "label", "labels"}:
+    if set(map(normalize_key, row.given_keys)) <= {*MEDIA_KEYS, "label", "labels", "class", "category", "split"}:
         remedy = (
             "It has no label or text. Check that its file of labels is there, and that its split is a labelled one."
         )

@@ -6,7 +6,7 @@ private ones.
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,14 @@ def parquet_rows(path: Path, name: str, shuffle: Shuffle = None) -> Iterator[Rec
                 yield from numbered(rows, name, numbers=(numbers[index] for index in order))
     except pa.ArrowException as error:
         raise OSError(error) from None
+
+
+def parquet_columns(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[Record]:
+    """Its rows with only some columns, whose bytes alone are read."""
+    with pq.ParquetFile(path) as file:
+        names = list(filter(is_wanted, file.schema_arrow.names))
+        rows = arrow_rows(file.iter_batches(columns=names), None) if names else ()
+        yield from numbered(rows, str(path), Features.from_arrow_schema(file.schema_arrow))
 
 
 def _windows(file: pq.ParquetFile, shuffle: np.random.Generator) -> Iterator[tuple[pa.Table, list[int]]]:

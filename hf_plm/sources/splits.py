@@ -16,7 +16,8 @@ OTHER_SPLIT_COLUMNS = ("data_split", "set")  # These count only where they hold 
 
 _SPLIT = re.compile(r"(?<![a-z])(train|training|test|testing|validation|valid|val|dev|eval)(?:set|data)?(?![a-z])")
 _HELD_OUT = re.compile(r"test|val|dev|hold|held", re.IGNORECASE)  # also in `minival` and `testA`
-_MAX_NAMES = 20
+_SAME_AS = {"val": "validation", "valid": "validation", "testing": "test"}
+_MAX_NAMES, _ROWS_SEARCHED = 20, 1000
 
 
 def split_named_in(text: str) -> str | None:
@@ -36,14 +37,14 @@ def names_split(key: object, value: object) -> bool:
 
 
 def splits_in_column(records: Iterable[Record], columns: Collection[str]) -> set[str]:
-    """If the first row has no such column, the others are not read."""
-    splits = set[str]()
-    for record in records:
-        if isinstance(row := record.value, dict):
-            if not splits and not any(normalize_key(key) in columns for key in row):
-                break
-            splits.add(_split_of(record, columns) or TRAIN)
-    return splits
+    """If the first rows name none, the others are not read."""
+    splits = set[str | None]()
+    for number, record in enumerate(records):
+        if number == _ROWS_SEARCHED and not any(splits):
+            break
+        if not isinstance(record.value, DataError):
+            splits.add(_split_of(record, columns))
+    return {name or TRAIN for name in splits}
 
 
 def _split_of(record: Record, columns: Collection[str]) -> str | None:
@@ -90,7 +91,8 @@ class SplitFilter:
             return self.asked is None or wanted == normal_split(self.home)
         # Karpathy's `restval` is the part of COCO's validation images that is trained on.
         is_training = split_named_in(split) == TRAIN or normal_split(split) == "restval"
-        return wanted == normal_split(split) or (wanted == TRAIN and is_training)
+        own = normal_split(split)
+        return _SAME_AS.get(wanted, wanted) == _SAME_AS.get(own, own) or (wanted == TRAIN and is_training)
 
     @cached_property
     def _takes_all(self) -> bool | DataError:

@@ -6,6 +6,7 @@ import json
 import openpyxl
 import pytest
 import scenes
+from datasets import Dataset
 from helpers import read_jsonl, write_jsonl
 from PIL import Image
 
@@ -101,13 +102,43 @@ def in_lists(path, splits):
     return path.with_suffix(".json")
 
 
-@pytest.mark.parametrize("write", [in_a_column, in_sheets, in_lists])
-def test_a_split_within_a_file_is_held_out(write, config, image, tmp_path):
-    splits = {"Test": (image("last"), "cat"), "Train": (image("trained"), "cat"), "Val": (image("held"), "cat")}
+def as_rows(_, splits):
+    return [{"image": image, "label": label, "split": name} for name, (image, label) in splits.items()]
+
+
+def as_dataset(path, splits):
+    return Dataset.from_list(as_rows(path, splits))
+
+
+def in_parquet(path, splits):
+    as_dataset(path, splits).to_parquet(path.with_suffix(".parquet"))
+    return path.with_suffix(".parquet")
+
+
+@pytest.mark.parametrize("names", [("Test", "Train", "Val"), ("test2017", "train2017", "val2017")])
+@pytest.mark.parametrize("write", [in_a_column, in_sheets, in_lists, in_parquet, as_rows, as_dataset])
+def test_a_split_within_a_source_is_held_out(write, names, config, image, tmp_path):
+    splits = {name: (image(one), "cat") for name, one in zip(names, ("last", "trained", "held"), strict=True)}
     data = write(tmp_path / "rows", splits)
     result = train(config(data=data, training_steps=1))
     results = evaluate(EvaluateConfig(model=result.output_dir, data=data, generate=False))
     assert scored() == ["held"] and results["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+
+
+def test_a_split_is_held_out_whole_however_its_rows_begin_or_spell_it(config, image, tmp_path):
+    rows = [{"image": image("trained"), "label": "cat"}, *[{"image": image("blank"), "split": "val"}] * 20]
+    rows += [{"image": image(one), "label": "cat", "split": one} for one in ("test", "val", "valid", "Validation")]
+    run = train(config(data=write_jsonl(tmp_path / "rows.jsonl", rows), on_error="skip", training_steps=1)).output_dir
+    evaluate(EvaluateConfig(model=run, generate=False))
+    assert scored() == ["val", "valid", "Validation"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"eval_share": 0.5}, {"split": "train"}])
+def test_a_run_is_scored_on_another_split_of_its_data(config, sources, image, settings):
+    image("a/test/cat/last"), image("a/test/dog/last")
+    run = train(config(data=sources[0], training_steps=1, **settings)).output_dir
+    evaluate(EvaluateConfig(model=run, split="test", generate=False))
+    assert scored() == ["last", "last"]
 
 
 def test_rows_with_questions_hold_out_a_split_only_beside_labels(config, sources, image, tmp_path):

@@ -132,6 +132,19 @@ def test_the_card_asks_for_a_caption_as_training_did(config, request, media, tmp
     assert ("halfway" if kind == "video" else "thousandths") in card
 
 
+def test_the_card_keeps_the_models_question_whatever_the_rows_share(config, media, tmp_path):
+    moment = {"sentence": "Secret", "intervals": [[0, 1]]}
+    first = train(config(data=[{"video": str(media / one), **moment} for one in ("a.mp4", "b.mp4")], training_steps=1))
+    pairs = [
+        {"image": row["image"], "prompt": "Secret?", "chosen": "a", "rejected": "b"} for row in rows_with(tmp_path)
+    ]
+    second = train(config("second", model=first.output_dir, data=pairs, objective="dpo", training_steps=1))
+    for run in (first.output_dir, second.output_dir):
+        video, question = run_snippet(run)["content"]
+        assert "when 'what to find' happens" in question["text"] and f"{len(video['video'])} frame" in question["text"]
+        assert "Secret" not in (run / "README.md").read_text()
+
+
 def test_a_stream_that_is_too_long_to_read_is_asked_as_its_start_was(config, tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_FURTHEST", 2)
     data = write_jsonl(tmp_path / "rows.jsonl", rows_with(tmp_path))
