@@ -127,9 +127,12 @@ def _class_in(reply: str, row: Expected) -> str | None:
     classes = [*row.annotation.options, *row.answers]
 
     def read(text: str) -> str | None:
-        if same := [one for one in classes if one == text] or [one for one in classes if _bare(one) == _bare(text)]:
-            return same[0]
-        named = _spoken_of({one: _bare(one) for one in classes}, text) if row.annotation.options else set()
+        spaced = text.replace("_", " ")  # A folder's name has underscores where a model writes spaces.
+        words = {one: _bare(one.replace("_", " ")) for one in classes}
+        for is_same in (text.__eq__, lambda one: _bare(one) == _bare(text), lambda one: words[one] == _bare(spaced)):
+            if same := next(filter(is_same, classes), None):
+                return same
+        named = _spoken_of(words, spaced) if row.annotation.options else set()
         return named.pop() if len(named) == 1 and not (row.is_cut_off or _DENIAL.search(text)) else None
 
     return reply.strip() if reply.strip() in classes else final_answer(reply, read)

@@ -19,7 +19,14 @@ from hf_plm.models.quantization import quantizable_layers, rounded_weight
 from hf_plm.models.save import LazyTensor, save_model
 from hf_plm.models.weights import weights_fingerprint
 from hf_plm.processor import PLMProcessor
-from hf_plm.run_folder import ADAPTER_FOLDER, BASE_FOLDER, DEQUANTIZED_FOLDER, MODEL_FILES, run_holding
+from hf_plm.run_folder import (
+    ADAPTER_FOLDER,
+    ADAPTER_RECORD_FILE,
+    BASE_FOLDER,
+    DEQUANTIZED_FOLDER,
+    MODEL_FILES,
+    run_holding,
+)
 from hf_plm.runs.settings import stored_settings
 from hf_plm.runs.state import StateKey
 from hf_plm.storage import JsonDict, link_or_copy
@@ -38,7 +45,12 @@ def as_it_began(context: TaskContext) -> TrainConfig:
     has_own_base = run and _began_on_its_base(context) and (run.path / BASE_FOLDER).exists()
     if run and has_own_base and config.model == stored_settings(run.path).get("model"):
         return replace(config, model=str(run.path / BASE_FOLDER))
-    return replace(config, model=context.conventions.model_at(config.model))
+    model = context.conventions.model_at(config.model)
+    # In 4 bits, much of an adapter would be rounded away from the model that it was merged into.
+    is_merged = Path(model, ADAPTER_FOLDER, ADAPTER_RECORD_FILE).is_file()
+    if config.load_in_4bit and config.lora_rank and is_merged and not _began_on_its_base(context):
+        model = str(Path(model, ADAPTER_FOLDER))
+    return replace(config, model=model)
 
 
 def continues_adapter(context: TaskContext, source: str) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from datasets import Dataset
 
-from hf_plm.core.annotation import LabelKind, TaskDefaults
+from hf_plm.core.annotation import NO_TASK, LabelKind, TaskDefaults
 from hf_plm.data.prepared import PromptReader
 from hf_plm.evaluation.scorers import room_for
 from hf_plm.finetuning.stock_processor import closest_stock_settings
@@ -44,6 +44,8 @@ def remembering(
 def _task(earlier: TaskDefaults, survey: Survey, given: str | None, aligns: bool) -> TaskDefaults:
     """A model keeps its task through pairs, prompts and mixtures. Only rows of one other task replace it."""
     labels = survey.labels
+    if survey.is_of_captions and given is None and not (aligns or labels.kind):
+        return NO_TASK
     # A setting says more than the rows' ids, such as where the image stands. But prepared rows did not take it.
     used = (one for one in (given, earlier.prompt) if survey.asks(one))
     prompt = labels.template or next(used, None) or survey.shared_question or given

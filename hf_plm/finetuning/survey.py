@@ -95,6 +95,11 @@ class Survey:
         texts = next(iter(self.questions.values()), ()) if self.has_different_media else ()
         return "".join(texts).strip() or None
 
+    @property
+    def is_of_captions(self) -> bool:
+        """Whether no row asks anything of its media."""
+        return bool(self.questions) and self.has_different_media and self.shared_question is None
+
     def asks(self, prompt: str | None) -> bool:
         """Whether that is the `shared_question`, but for the places of its media."""
         shared = self.shared_question

@@ -54,7 +54,8 @@ class Chooser:
     def _spell(self, kind: str, options: tuple[str, ...]) -> list[Spelling]:
         """A model that was not tuned on the rows has its own habits, and may be sure of the answer all the same."""
         if kind == LabelKind.CLASS:
-            forms = {name: [name, name[0].upper() + name[1:]] for name in options}
+            plain = {name: (name, name.replace("_", " ").strip()) for name in options}  # as in a folder's name
+            forms = {name: [*own, *(one[:1].upper() + one[1:] for one in own)] for name, own in plain.items()}
         else:
             lettered = zip(ascii_uppercase, options, strict=False)
             forms = {one: [one, f"({one})", f"Answer: {one}", text.strip()] for one, text in lettered}

@@ -19,7 +19,6 @@ from hf_plm.formats import settings_as_meant
 from hf_plm.log import say
 from hf_plm.run_folder import CONFIG_FILE, run_holding
 from hf_plm.sources.spec import hub_name
-from hf_plm.sources.splits import TRAIN
 from hf_plm.storage import JsonDict, parse_yaml
 
 _Reading = TypeVar("_Reading", CheckConfig, GenerateConfig, InspectConfig, PrepareConfig, TrainConfig)
@@ -147,7 +146,7 @@ def evaluation_of(training: Mapping[str, Any], given: Mapping[str, Any]) -> Eval
         left_out += _OF_THE_HELD_OUT_ROWS
         # The run may have been made on another machine.
         left_out += [name for name in ("media_root", "datasets_yaml") if not Path(own[name] or "").exists()]
-    elif training.get("eval_data") is None and given.get("split") not in (None, training.get("split") or TRAIN):
+    elif training.get("eval_data") is None and given.get("split") not in (None, training.get("split") or "train"):
         left_out += ["eval_share", "max_eval_rows"]  # Another split of the run's data is scored whole.
     elif training.get("eval_data") is not None or training.get("eval_split"):
         held_out = training.get("eval_data")

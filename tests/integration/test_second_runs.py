@@ -1,6 +1,7 @@
 """A model's task lasts through later runs, and through every way of training it."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -262,3 +263,22 @@ def test_answers_that_were_chosen_among_other_classes_are_not_kept(cli, first, l
     processor.task_defaults = processor.task_defaults._replace(classes=("cat", "dog"))
     processor.save_pretrained(first)
     assert "--overwrite" in cli(*arguments, status=1)
+
+
+def test_captions_alone_replace_a_task(config, first, labelled):
+    captions = [{"image": row["image"], "caption": "A colour."} for row in labelled]
+    task = task_of(train(config("second", model=first, data=captions, training_steps=1)).output_dir)
+    assert (task.prompt, task.kind, task.classes) == (None, "", ())
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_qlora_on_a_qlora_run_starts_from_the_model_that_was_trained(config, labelled, objective):
+    rows = [{"image": row["image"], "prompt": "Colour?", "chosen": row["label"], "rejected": "No."} for row in labelled]
+    settings = {"data": rows, "eval_data": rows, "score_trained_rows": True, "lora_rank": 4, "load_in_4bit": True}
+    first = train(config("first", training_steps=2, learning_rate=1e-2, **settings))
+    settings |= {"model": first.output_dir, "objective": objective, "learning_rate": 1e-12}
+    for steps in (1, 2):
+        second = train(config("second", training_steps=steps, resume=steps > 1, **settings))
+        assert objective == "sft" or second.metrics["loss"] == pytest.approx(math.log(2), abs=1e-4)  # its reference too
+        scored = evaluate(EvaluateConfig(model=second.output_dir, data=rows, objective="sft", generate=False))
+        assert scored["loss"] == pytest.approx(first.metrics["eval_loss"], abs=1e-4)

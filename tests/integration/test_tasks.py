@@ -14,6 +14,8 @@ from pycocotools.cocoeval import COCOeval
 from transformers import AutoModelForImageTextToText, pipeline
 
 from hf_plm import DataError, EvaluateConfig, PLMCollator, PLMProcessor, evaluate, generate, load_model, train
+from hf_plm.core.annotation import Annotation
+from hf_plm.generation.choosing import Chooser
 
 FAMILIES = pytest.mark.parametrize("family", ["plm_folder", "smolvlm_folder"])
 COLOURS = {"red": (255, 0, 0), "dark red": (90, 0, 0), "<b>blue": (0, 0, 255)}
@@ -255,3 +257,15 @@ def test_a_named_metric_keeps_to_the_rows_of_its_label(config, media, tmp_path):
     result = train(config(data=data, eval_data=data, metrics=["choice"], max_new_tokens=2, training_steps=1))
     scores = evaluate(EvaluateConfig(model=result.output_dir))
     assert (result.metrics["eval_choice"], scores["choice"], scores["choice_rows"]) == (0.5, 0.5, 2)
+
+
+def test_a_class_with_underscores_may_be_written_with_spaces(plm_folder, says, media):
+    rows = [{"image": str(media / "coffee.jpg"), "label": name} for name in ("tea_pot", "mug")]
+    chooser = Chooser(PLMProcessor.from_pretrained(plm_folder))
+    spellings = chooser.spellings(Annotation("class", options=["tea_pot", "mug"]), [])
+    texts = {PLMProcessor.from_pretrained(plm_folder).decode(one.ids).strip(): one.name for one in spellings}
+    assert texts["Tea pot."] == texts["tea_pot."] == "tea_pot"
+    for reply in ("Tea pot", "It is a tea pot.", "It is a tea_pot."):
+        says(reply, plm_folder)
+        evaluate(EvaluateConfig(model=plm_folder, data=rows, likelihood=False))
+        assert [record["choice"] for record in read_jsonl("predictions.jsonl")] == [1, 0]
