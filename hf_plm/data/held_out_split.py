@@ -31,7 +31,7 @@ logger = get_logger(__name__)
 PER_SOURCE = "per-source"
 """As a split's name, it stands for each source's own held-out split, and leaves out the sources that have none."""
 
-_ROWS_SEARCHED, _ROWS_LOOKED_AT = 1000, 8  # for some that can be used, and of those
+_ROWS_SEARCHED, _ROWS_LOOKED_AT = 1000, 8  # for some that have a label or text, and of those
 
 
 def default_eval_split(config: CheckConfig | PrepareConfig | TrainConfig) -> str | None:
@@ -91,7 +91,12 @@ class _SplitSearch:
         named = _held_out_among(self._shards[0].splits) if self._shards else []
         if not (named or self._may_hold_splits):
             return False
-        return any(row.is_label for split in (*named, None) for row in self._first_rows(split) or ())
+        return any(
+            row.is_label
+            for split in (*named, None)
+            for row in self._first_rows(split) or ()
+            if isinstance(row, ParsedRow)
+        )
 
     @cached_property
     def split(self) -> str | None:
@@ -144,17 +149,21 @@ class _SplitSearch:
                 elif shard.read_all_splits:
                     yield from shard.read_all_splits(self.options.known_columns)
 
-    def _first_rows(self, split: str | None) -> list[ParsedRow] | None:
-        """Those that can be used; None if the split cannot be read."""
+    def _first_rows(self, split: str | None) -> list[ParsedRow | DataError] | None:
+        """Those that have a label or text, even a bad one; None if the split cannot be read."""
         options = replace(self.options, split=split)
         parser = RecordParser(options)
         try:
             shards = list_shards([self.source], options, streaming=True)
             records = ((shard, record) for shard in shards for record in shard.read(parser.known_columns))
             rows = parser.parse_records(islice(records, _ROWS_SEARCHED), any(shard.fetch for shard in shards))
-            return list(islice((row for row in rows if not isinstance(row, DataError)), _ROWS_LOOKED_AT))
+            return list(islice((row for row in rows if not _is_unlabelled(row)), _ROWS_LOOKED_AT))
         except DataError:
             return None
+
+
+def _is_unlabelled(row: ParsedRow | DataError) -> bool:
+    return isinstance(row, DataError) and row.cause in ("missing text", "unknown row format")
 
 
 def _held_out_among(splits: Iterable[str]) -> list[str]:

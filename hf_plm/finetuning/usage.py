@@ -119,7 +119,7 @@ def _question(processor: PLMProcessor, survey: Survey, frames: int) -> tuple[tup
         return _own_question(processor, prompt, with_media, frames)
     kinds = with_media[0] if with_media else () if survey.rows else ("image",)
     # Asked of different media, a question is an instruction. Any other is a row's content, and may be private.
-    shared = survey.questions.get(kinds) if (survey.is_whole or task.kind) and survey.has_different_media else None
+    shared = survey.questions.get(kinds) if survey.is_whole and survey.has_different_media else None
     texts = shared or (*[""] * len(kinds), _ANY_QUESTION)
     return kinds[: len(texts) - 1], texts  # Later turns may hold the rest.
 

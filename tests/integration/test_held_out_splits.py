@@ -10,7 +10,7 @@ from datasets import Dataset
 from helpers import read_jsonl, write_jsonl
 from PIL import Image
 
-from hf_plm import EvaluateConfig, UsageError, evaluate, train
+from hf_plm import DataError, EvaluateConfig, UsageError, evaluate, train
 
 
 @pytest.fixture
@@ -139,6 +139,15 @@ def test_a_run_is_scored_on_another_split_of_its_data(config, sources, image, se
     run = train(config(data=sources[0], training_steps=1, **settings)).output_dir
     evaluate(EvaluateConfig(model=run, split="test", generate=False))
     assert scored() == ["last", "last"]
+
+
+def test_a_split_is_passed_over_if_it_has_no_labels_but_not_if_they_are_bad(plm_folder, image):
+    rows = [{"image": image(one), "label": "cat", "split": one} for one in ("train", "test")]
+    held_out = {"image": image("val"), "split": "val"}
+    evaluate(EvaluateConfig(model=plm_folder, data=[*rows, held_out], generate=False))
+    assert scored() == ["test"]
+    with pytest.raises(DataError, match="not one class"):
+        evaluate(EvaluateConfig(model=plm_folder, data=[*rows, held_out | {"label": ["a", "b"]}], generate=False))
 
 
 def test_rows_with_questions_hold_out_a_split_only_beside_labels(config, sources, image, tmp_path):

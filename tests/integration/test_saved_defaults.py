@@ -145,6 +145,13 @@ def test_the_card_keeps_the_models_question_whatever_the_rows_share(config, medi
         assert "Secret" not in (run / "README.md").read_text()
 
 
+def test_the_card_omits_what_only_the_start_of_a_labelled_stream_shares(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "_FURTHEST", 2)
+    data = write_jsonl(tmp_path / "rows.jsonl", rows_with(tmp_path, question="Secret?", options=["x", "y"], answer="A"))
+    run = train(config(data=data, training_steps=1, streaming=True, stream_buffer=2)).output_dir
+    assert "Secret" not in (run / "README.md").read_text()
+
+
 def test_a_stream_that_is_too_long_to_read_is_asked_as_its_start_was(config, tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_FURTHEST", 2)
     data = write_jsonl(tmp_path / "rows.jsonl", rows_with(tmp_path))
