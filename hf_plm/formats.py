@@ -191,26 +191,29 @@ def damage_without_checksums(checkpoint: Path) -> str | None:
         return f"{OPTIMIZER_FILE} cannot be read ({error})"
 
 
-def lacks_its_rounding(adapter: str, hub_options: HubOptions = NO_OPTIONS) -> bool:
-    """Whether release 2 trained this adapter in 4 bits. It names the original weights, and only its run says so."""
+def unrecorded_rounding(adapter: str, hub_options: HubOptions = NO_OPTIONS) -> str | None:
+    """The precision of the run, if release 2 trained this adapter in 4 bits. Only the run says so."""
     record = read_json(adapter, ADAPTER_RECORD_FILE, hub_options)
-    if not record or ROUNDING_KEY in record:
-        return False
+    settings = _settings_of_run(adapter, hub_options) if record and ROUNDING_KEY not in record else {}
+    return settings.get("precision", "fp32") if settings.get("load_in_4bit") else None
+
+
+def _settings_of_run(adapter: str, hub_options: HubOptions) -> JsonDict:
     if state := read_json(adapter, STATE_FILE, hub_options):  # It is a checkpoint.
-        return bool(state["settings"].get("load_in_4bit"))
+        return state["settings"]
     subfolder = hub_options.get("subfolder") or ""
     if Path(adapter).is_dir():
         folder = Path(adapter, subfolder).resolve()
         config = find_file(str(folder.parent), CONFIG_FILE) if folder.name == ADAPTER_FOLDER else None
     else:
         config = find_file(adapter, CONFIG_FILE, {**hub_options, "subfolder": None}) if subfolder else None
-    return bool(config and yaml.safe_load(config.read_bytes()).get("load_in_4bit"))
+    return yaml.safe_load(config.read_bytes()) if config else {}
 
 
 def model_as_trained(source: str) -> str:
     """Release 2 merged QLoRA into the wrong weights, so the model of such a run is its adapter."""
     adapter = Path(source, ADAPTER_FOLDER)
-    return str(adapter) if adapter.is_dir() and lacks_its_rounding(str(adapter)) else source
+    return str(adapter) if adapter.is_dir() and unrecorded_rounding(str(adapter)) else source
 
 
 def names_its_question(prediction: JsonDict) -> bool:

@@ -64,7 +64,8 @@ def convert(
 def _load_qlora(source: str, processor: PLMProcessor) -> PreTrainedModel:
     if not (base := find_base(source, for_4_bits=True)):
         raise UsageError(f"trained_in_4bit is for an adapter, and {source} is none. Give a run's adapter folder.")
-    model = load_base(base._replace(needs_rounding=True), source, torch.float32, pooling_ratio=processor.pooling_ratio)
+    base = base._replace(rounding=base.rounding or "fp32")
+    model = load_base(base, source, torch.float32, pooling_ratio=processor.pooling_ratio)
     return attach_adapter(model, source).merge_and_unload()
 
 

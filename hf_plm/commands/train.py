@@ -147,7 +147,7 @@ def _run(
         opening = on_first_rank(accelerator, run.open, _fixed_settings(config, layout), config.resume)
 
     # Read the data and load the model.
-    is_lent = model is not None and not layout.is_sharded
+    is_lent, dtype = model is not None and not layout.is_sharded, compute_dtype(accelerator)
     context = TaskContext(
         config=config,
         layout=layout,
@@ -161,8 +161,8 @@ def _run(
             opening.state.conventions.note_on_changed_rows,
         ),
         device=accelerator.device,
-        dtype=compute_dtype(accelerator),
-        lent=stack.enter_context(LentModel(model, config, accelerator.device)) if is_lent else None,
+        dtype=dtype,
+        lent=stack.enter_context(LentModel(model, config, accelerator.device, dtype)) if is_lent else None,
         transform=transform,
     )
     torch.manual_seed(config.seed)

@@ -8,10 +8,11 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_plm.config.train import TrainConfig
-from hf_plm.errors import describe_changes
+from hf_plm.errors import UsageError, describe_changes
 from hf_plm.log import get_logger
-from hf_plm.models.adapters import read_adapter_config, trained_tokens
-from hf_plm.models.bases import Base, adapter_record, first_fingerprint
+from hf_plm.models.adapters import merged_adapter, read_adapter_config, trained_tokens
+from hf_plm.models.bases import Base, adapter_record, first_fingerprint, was_trained_in_4_bits
+from hf_plm.models.devices import DTYPES
 from hf_plm.models.families import skeleton_of
 from hf_plm.models.load import load_config, load_model
 from hf_plm.models.lora import lora_settings
@@ -21,7 +22,6 @@ from hf_plm.models.weights import weights_fingerprint
 from hf_plm.processor import PLMProcessor
 from hf_plm.run_folder import (
     ADAPTER_FOLDER,
-    ADAPTER_RECORD_FILE,
     BASE_FOLDER,
     DEQUANTIZED_FOLDER,
     MODEL_FILES,
@@ -45,26 +45,51 @@ def as_it_began(context: TaskContext) -> TrainConfig:
     has_own_base = run and _began_on_its_base(context) and (run.path / BASE_FOLDER).exists()
     if run and has_own_base and config.model == stored_settings(run.path).get("model"):
         return replace(config, model=str(run.path / BASE_FOLDER))
-    model = context.conventions.model_at(config.model)
-    # In 4 bits, much of an adapter would be rounded away from the model that it was merged into.
-    is_merged = Path(model, ADAPTER_FOLDER, ADAPTER_RECORD_FILE).is_file()
-    if config.load_in_4bit and config.lora_rank and is_merged and not _began_on_its_base(context):
-        model = str(Path(model, ADAPTER_FOLDER))
-    return replace(config, model=model)
+    return replace(config, model=context.conventions.model_at(config.model))
 
 
-def continues_adapter(context: TaskContext, source: str) -> bool:
-    """Whether the source is an adapter that the run trains further. Any other is merged, and becomes the base."""
-    config, stored = context.config, read_adapter_config(source)
-    if not (stored and config.lora_rank) or _began_on_its_base(context):
-        return False
+def adapter_to_continue(context: TaskContext, source: str) -> str | None:
+    """The source, or the adapter in it, that the run trains further. Any other is merged, and becomes the base."""
+    config = context.config
+    if _began_on_its_base(context):
+        return None
+    fragile = _adapter_lost_in_4_bits(context, source)
+    stored = read_adapter_config(adapter := fragile or source)
+    if not (stored and (config.lora_rank or fragile)):
+        return None
     wanted = lora_settings(skeleton_of(load_config(source)).model, config)
     changes = describe_changes({name: stored.get(name) for name in wanted}, wanted)
     if not changes and any(stored.get(name) for name in _VARIANTS):
         changes = "it is a variant of LoRA"
+    if changes and fragile:
+        own = f"lora_rank {stored['r']}, lora_alpha {stored['lora_alpha']}, and its run's lora_targets and freeze"
+        raise _would_be_lost(source, f"Train its adapter further, with {own}")
     if changes:
         logger.warning("The adapter %s is merged into a new base, and not trained further: %s.", source, changes)
-    return not changes
+    return None if changes else adapter
+
+
+def require_to_survive_4_bits(context: TaskContext, model: PreTrainedModel) -> None:
+    """For a model in memory, in which any adapter is merged already."""
+    source = model.name_or_path
+    if source and Path(source).is_dir() and not context.opening.checkpoint and _adapter_lost_in_4_bits(context, source):
+        raise _would_be_lost(source, "Give that folder as the setting model, in place of the loaded model")
+
+
+def _adapter_lost_in_4_bits(context: TaskContext, source: str) -> str | None:
+    """QLoRA's base is exact in 4 bits, so its sum with a small update is rounded back to the base."""
+    config = context.config
+    if not config.load_in_4bit or (context.opening.checkpoint and not config.lora_rank):
+        return None
+    adapter = source if read_adapter_config(source) else merged_adapter(source)
+    return adapter if adapter and was_trained_in_4_bits(adapter) else None
+
+
+def _would_be_lost(source: str, remedy: str) -> UsageError:
+    return UsageError(
+        f"{source} was trained with QLoRA, and load_in_4bit would round away what it learned. {remedy}; or turn "
+        "load_in_4bit off."
+    )
 
 
 def tokens_to_train(context: TaskContext, processor: PLMProcessor, adapter: str | None) -> list[int]:
@@ -104,7 +129,7 @@ def store_base(
         return not (context.opening.checkpoint and (run.path / name).exists())
 
     def save(name: str, weights: dict[str, LazyTensor]) -> None:
-        dtypes = {parameter.dtype for parameter in model.parameters()}
+        dtypes = {one.dtype for one in (*model.parameters(), *weights.values())}
         with run.staging(name) as folder:
             own = {name: LazyTensor.of(tensor) for name, tensor in model.state_dict().items()}
             save_model(model, folder, dtypes.pop() if len(dtypes) == 1 else torch.float32, own | weights)
@@ -127,11 +152,13 @@ def store_base(
 
     stored = folder = run.path.resolve() / DEQUANTIZED_FOLDER
     if is_missing(DEQUANTIZED_FOLDER):
+        device, dtype = context.device, context.dtype
         rounded = {
-            f"{name}.weight": LazyTensor.of(layer.weight)._replace(load=partial(rounded_weight, layer, context.device))
+            f"{name}.weight": LazyTensor(layer.weight.shape, dtype, partial(rounded_weight, layer, device, dtype))
             for name, layer in quantizable_layers(model).items()
         }
         save(DEQUANTIZED_FOLDER, rounded)
         stored = run.staged(DEQUANTIZED_FOLDER)
     dequantized = Base(str(folder), weights_fingerprint(load_model(stored, dtype="auto")))
-    return dequantized.source, adapter_record(run.path, dequantized, base)
+    precision = next(name for name, one in DTYPES.items() if one == context.dtype)
+    return dequantized.source, adapter_record(run.path, dequantized, base._replace(rounding=precision))

@@ -11,7 +11,13 @@ from hf_plm.batching.moving_boxes import require_boxes_to_follow
 from hf_plm.core.conversation import RowKind
 from hf_plm.errors import UsageError
 from hf_plm.evaluation.scorers import load_scorers, require_columns
-from hf_plm.finetuning.adapter import as_it_began, continues_adapter, store_base, tokens_to_train
+from hf_plm.finetuning.adapter import (
+    adapter_to_continue,
+    as_it_began,
+    require_to_survive_4_bits,
+    store_base,
+    tokens_to_train,
+)
 from hf_plm.finetuning.data import ConversationData
 from hf_plm.finetuning.features import open_feature_caches, require_fixed_features
 from hf_plm.finetuning.fitting import largest_microbatch, plan_memory
@@ -55,6 +61,7 @@ def build_conversation_task(
     else:
         processor = processor.with_settings(config.processor_settings())
         family_of(model).require_inputs(processor.image_layout)
+        require_to_survive_4_bits(context, model)
         set_stop_tokens(model, processor)
     if processor.overflow == "refuse" and not config.overflow and (overflow := context.conventions.default_overflow):
         processor = processor.with_settings({"overflow": overflow})
@@ -127,12 +134,12 @@ def _prepare_model(
 ) -> _PreparedModel:
     config, objective = as_it_began(context), objective_named(context.config.objective)
     source = None if model is not None or config.vision_model else config.model
-    adapter = source if source and continues_adapter(context, source) else None
+    adapter = adapter_to_continue(context, source) if source else None
     base = base_to_load(adapter, config.load_in_4bit) if adapter else None
     if model is None:
         model = load_configured(config, processor, seed=config.seed, base=base)
     if base:  # From here on, it is where the weights are stored as they are now.
-        source = None if base.needs_rounding else base.source
+        source = None if base.rounding else base.source
     elif source and read_adapter_config(source):
         source = None
     fingerprint, adapter_record = weights_fingerprint(model), dict[str, object]()

@@ -92,6 +92,14 @@ def attach_adapter(base: PreTrainedModel, source: str, hub_options: HubOptions =
     return model
 
 
+def merged_adapter(run: str) -> str | None:
+    """The local folder of the adapter that was merged into a run's model, if any."""
+    options = {"subfolder": ADAPTER_FOLDER}
+    # The first file has been asked for already, and so another's model needs no more of the Hub.
+    has_one = find_file(run, "plm_processor.json") and read_adapter_record(run, options)
+    return plain_adapter_folder(run, options) if has_one else None
+
+
 def unmerge_adapter(model: PreTrainedModel, run: str, dtype: torch.dtype) -> None:
     """Take a run's adapter back out of its merged model, if it has one, and leave it in the layers.
 
@@ -100,11 +108,8 @@ def unmerge_adapter(model: PreTrainedModel, run: str, dtype: torch.dtype) -> Non
     from peft import LoraConfig, PeftModel
     from peft.tuners.lora import LoraLayer
 
-    options = {"subfolder": ADAPTER_FOLDER}
-    # The first file has been asked for already, and so another's model needs no more of the Hub.
-    if not (find_file(run, "plm_processor.json") and read_adapter_record(run, options)):
+    if not (folder := merged_adapter(run)):
         return
-    folder = plain_adapter_folder(run, options)
     config = LoraConfig.from_pretrained(folder)
     config.modules_to_save = config.trainable_token_indices = None  # These replace weights, and add to none.
     _read_weights(PeftModel.from_pretrained(model, folder, config=config), folder, NO_OPTIONS)

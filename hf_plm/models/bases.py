@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_plm.errors import UsageError
-from hf_plm.formats import ROUNDING_KEY, lacks_its_rounding
+from hf_plm.formats import ROUNDING_KEY, unrecorded_rounding
 from hf_plm.hub import NO_OPTIONS, HubOptions, find_file, read_json
 from hf_plm.models.weights import weights_fingerprint
 from hf_plm.run_folder import (
@@ -29,7 +29,7 @@ FORMAT_VERSION = 1
 class Base(NamedTuple):
     source: str  # a folder or a Hub name
     fingerprint: str | None  # None for an adapter that peft saved alone
-    needs_rounding: bool = False  # The adapter was trained on these weights in 4 bits.
+    rounding: str | None = None  # If the adapter was trained on these weights in 4 bits: the precision of that run.
 
 
 def adapter_record(run: Path, base: Base, original: Base | None) -> JsonDict:
@@ -43,7 +43,7 @@ def adapter_record(run: Path, base: Base, original: Base | None) -> JsonDict:
     if original is None:
         return entry(base) | {ROUNDING_KEY: None}
     name = None if Path(original.source).is_absolute() else original.source
-    return entry(base) | {ROUNDING_KEY: entry(original) | {"name": name}}
+    return entry(base) | {ROUNDING_KEY: entry(original) | {"name": name, "precision": original.rounding}}
 
 
 def write_adapter_record(record: JsonDict, folder: Path) -> None:
@@ -67,6 +67,10 @@ def first_fingerprint(adapter: str) -> str | None:
     return (record.get(ROUNDING_KEY) or record).get("base_weights")
 
 
+def was_trained_in_4_bits(adapter: str) -> bool:
+    return bool(read_adapter_record(adapter).get(ROUNDING_KEY) or unrecorded_rounding(adapter))
+
+
 def find_base(source: str, hub_options: HubOptions = NO_OPTIONS, for_4_bits: bool = False) -> Base | None:
     """The model that an adapter was trained on, also if the two have moved together; None if it is no adapter.
 
@@ -75,13 +79,13 @@ def find_base(source: str, hub_options: HubOptions = NO_OPTIONS, for_4_bits: boo
     if not (adapter := read_json(source, ADAPTER_CONFIG_FILE, hub_options)):
         return None
     name, record = adapter["base_model_name_or_path"] or "", read_adapter_record(source, hub_options)
-    entries = [(name, record, lacks_its_rounding(source, hub_options))]
+    entries = [(name, record, unrecorded_rounding(source, hub_options))]
     if original := record.get(ROUNDING_KEY):
-        entries.insert(0 if for_4_bits else 1, (original["name"] or "", original, True))
+        entries.insert(0 if for_4_bits else 1, (original["name"] or "", original, original["precision"]))
     folder = Path(source, hub_options.get("subfolder") or "")
-    for own_name, entry, needs_rounding in entries:
+    for own_name, entry, rounding in entries:
         if found := _locate(own_name, entry.get("base_from_here"), folder):
-            return Base(found, entry.get("base_weights"), needs_rounding)
+            return Base(found, entry.get("base_weights"), rounding)
     raise UsageError(
         f"{source} is an adapter for the model {name!r}, which is not there. "
         f"Give its place as base_model_name_or_path in {ADAPTER_CONFIG_FILE}."

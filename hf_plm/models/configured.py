@@ -142,7 +142,7 @@ def base_to_load(source: str, load_in_4bit: bool) -> "Base | None":
     from hf_plm.models.bases import find_base
 
     base = find_base(source, for_4_bits=load_in_4bit)
-    return base._replace(needs_rounding=False) if base and load_in_4bit else base
+    return base._replace(rounding=None) if base and load_in_4bit else base
 
 
 def load_for_inference(

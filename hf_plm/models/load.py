@@ -13,6 +13,7 @@ from hf_plm.hub import HubOptions, hub_options_in, read_json, without_hub_option
 from hf_plm.log import get_logger
 from hf_plm.models.adapters import attach_adapter
 from hf_plm.models.bases import Base, find_base, require_same_weights
+from hf_plm.models.devices import dtype_of
 from hf_plm.models.families import FAMILIES, family_named, family_of
 from hf_plm.models.quantization import quantizable_layers, require_bitsandbytes, rounded_weight
 from hf_plm.models.sharded import is_sharded_checkpoint, read_sharded_weights
@@ -93,13 +94,14 @@ def load_base(base: Base, adapter: str, dtype: torch.dtype | str, **options: Any
     """The weights that the adapter was trained on."""
     model = load_stored(base.source, dtype=dtype, **options)
     require_same_weights(model, base, adapter)
-    if base.needs_rounding:
+    if base.rounding:
         require_bitsandbytes(f"{adapter} was trained on 4-bit weights, and so")
         # They were quantised in the dtype that they are stored in. Loaded so, they stay in their files.
         stored = load_stored(base.source, dtype="auto", **hub_options_in(options))
         for name, layer in quantizable_layers(stored).items():
             weight = model.get_submodule(name).weight
-            weight.data = rounded_weight(layer, weight.device).to(weight)
+            rounded = rounded_weight(layer, weight.device, dtype_of(base.rounding))
+            weight.data = rounded.to(weight.device, rounded.dtype if dtype == "auto" else weight.dtype)
     return model
 
 

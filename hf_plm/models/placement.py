@@ -176,7 +176,7 @@ class ModelSetup:
         weights = {name: LazyTensor.of(tensor) for name, tensor in self.state_dict().items()}
         for name in self._unquantized:  # The rest has learned to work with these, errors and all.
             load = partial(dequantize, self._inner.get_submodule(name))
-            weights[f"{name}.weight"] = weights[f"{name}.weight"]._replace(load=load)
+            weights[f"{name}.weight"] = weights[f"{name}.weight"]._replace(dtype=self._dtype, load=load)
         return merged_weights(self.model, weights) if has_adapter(self.model) else weights
 
     def restore(self) -> None:

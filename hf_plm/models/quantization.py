@@ -1,5 +1,6 @@
 """A language model's linear layers in 4 bits (NF4), and the weights that those layers compute with."""
 
+from copy import copy
 from importlib.util import find_spec
 from typing import Any
 
@@ -43,12 +44,14 @@ def quantize(linear: nn.Linear, device: torch.device, compute_dtype: torch.dtype
 
 
 def dequantize(layer: Any) -> torch.Tensor:
-    """In the dtype that it was quantised from."""
+    """The weight that the layer computes with. bitsandbytes would give it in the dtype that it was quantised from."""
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    state = copy(layer.weight.quant_state)
+    state.dtype = layer.compute_dtype
+    return dequantize_4bit(layer.weight.data, state)
 
 
-def rounded_weight(linear: nn.Linear, device: torch.device) -> torch.Tensor:
+def rounded_weight(linear: nn.Linear, device: torch.device, compute_dtype: torch.dtype) -> torch.Tensor:
     """The weight that the layer would compute with in 4 bits."""
-    return dequantize(quantize(linear, device, linear.weight.dtype)).to(linear.weight.device)
+    return dequantize(quantize(linear, device, compute_dtype)).to(linear.weight.device)

@@ -20,8 +20,8 @@ class LentModel:
     It is frozen as it came, so that a later run does not inherit `freeze`.
     """
 
-    def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device) -> None:
-        self._model, self._config, self._device = model, config, device
+    def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self._model, self._config, self._device, self._dtype = model, config, device, dtype
         self.wrapped = model  # with any adapter, once the task has added one
         self._frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
@@ -40,7 +40,9 @@ class LentModel:
         is_saved = not (error or self._config.is_dry_run)
         if is_saved and self._config.load_in_4bit:
             for layer in quantizable_layers(self._model).values():
-                layer.weight.data = rounded_weight(layer, self._device)
+                layer.weight.data = rounded_weight(layer, self._device, self._dtype)
+        if is_saved and self._config.output_dir:  # It is that folder's model now.
+            self._model.name_or_path = str(Path(self._config.output_dir).resolve())
         saved_dtype = DTYPES[self._config.save_dtype] if is_saved else None
         if has_adapter(self.wrapped):
             for parameter in self.wrapped.parameters():  # Not `to`, which would round the rotary embeddings too.

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from bitsandbytes import matmul_4bit
+from bitsandbytes.functional import quantize_4bit
 from bitsandbytes.nn import Linear4bit
 from helpers import assert_same_weights, read_jsonl, weights_in
 from safetensors.torch import load_file
@@ -113,7 +114,7 @@ def test_16_bit_products_through_float32_equal_torchs_own(model, processor, exam
     assert 0 < (ours - gradient()).norm() < 0.03 * ours.norm()
 
 
-@pytest.mark.parametrize("name", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
 def test_qlora_resumes_evaluates_and_merges_into_the_4_bit_weights(config, bf16_folder, data_file, held, name):
     options = {"model": bf16_folder, "lora_rank": 2, "load_in_4bit": True, "precision": name, "learning_rate": 0.02}
     options |= {"training_steps": 4, "save_every": 3, "eval_data": data_file, "eval_every": 3, "sample_answers": 1}
@@ -125,15 +126,22 @@ def test_qlora_resumes_evaluates_and_merges_into_the_4_bit_weights(config, bf16_
     adapter, layer = load_file(run / "adapter/adapter_model.safetensors"), "model.language_model.layers.1.mlp.up_proj"
     down, up = (adapter[f"base_model.model.{layer}.lora_{side}.weight"] for side in "AB")
     assert up.abs().max() > 0.01
-    packed = quantize_4bit(weights_in(bf16_folder)[f"{layer}.weight"], quant_type="nf4", compress_statistics=True)
-    torch.testing.assert_close(weights_in(run)[f"{layer}.weight"], dequantize_4bit(*packed) + 2 * up @ down)
+    weight = weights_in(bf16_folder)[f"{layer}.weight"]
+    packed, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+    computed_with = matmul_4bit(torch.eye(weight.shape[1], dtype=precision.DTYPES[name]), packed, state).T
+    torch.testing.assert_close(weights_in(run)[f"{layer}.weight"], computed_with + 2 * up @ down)
+    stored = weights_in(run / "dequantized_base")[f"{layer}.weight"]
+    assert torch.equal(stored.float(), computed_with.float()) and (stored.dtype == weight.dtype) == (name == "bf16")
 
-    settings = EvaluateConfig(model=run / "adapter", data=data_file, load_in_4bit=True, precision=name, generate=False)
-    assert evaluate(settings)["loss"] == pytest.approx(
-        result.metrics["eval_loss"], rel=1e-5 if name == "fp32" else 2e-3
-    )
+    def assert_scores_as_trained(model, **more):
+        loss = evaluate(EvaluateConfig(model=model, data=data_file, precision=name, generate=False, **more))["loss"]
+        assert loss == pytest.approx(result.metrics["eval_loss"], rel=1e-6 if name == "fp32" else 2e-3)
 
+    assert_scores_as_trained(run)
+    assert_scores_as_trained(run / "adapter")
+    assert_scores_as_trained(run / "adapter", load_in_4bit=True)
     shutil.rmtree(run / "dequantized_base")  # The originals, rounded again, are the same base.
+    assert_scores_as_trained(run / "adapter")
     torch.testing.assert_close(load_model(run / "adapter").state_dict(), load_model(run).state_dict())
 
     (shutil.copytree(run, run.with_name("cut")) / "training_state.json").unlink()

@@ -2,10 +2,12 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 import scenes
+import torch
 from datasets import Dataset
 from helpers import read_jsonl, write_jsonl
 from PIL import Image
@@ -16,6 +18,7 @@ from hf_plm import (
     PLMCollator,
     PLMProcessor,
     PLMTrainer,
+    UsageError,
     evaluate,
     generate,
     load_model,
@@ -282,3 +285,32 @@ def test_qlora_on_a_qlora_run_starts_from_the_model_that_was_trained(config, lab
         assert objective == "sft" or second.metrics["loss"] == pytest.approx(math.log(2), abs=1e-4)  # its reference too
         scored = evaluate(EvaluateConfig(model=second.output_dir, data=rows, objective="sft", generate=False))
         assert scored["loss"] == pytest.approx(first.metrics["eval_loss"], abs=1e-4)
+
+
+QLORA = {"lora_rank": 4, "load_in_4bit": True, "training_steps": 1}
+
+
+def test_qlora_on_a_qlora_model_from_the_hub_starts_from_the_model_that_was_trained(config, hub, plm_folder):
+    shutil.copytree(plm_folder, hub.root / "owner/base")
+    first = train(config("first", model="owner/base", learning_rate=1e-3, push_to_hub="owner/first", **QLORA))
+    expected = load_model(first.output_dir).state_dict()
+    shutil.rmtree(first.output_dir)
+    second = train(config("second", model="owner/first", learning_rate=1e-12, **QLORA))
+    torch.testing.assert_close(load_model(second.output_dir).state_dict(), expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "change", [{"lora_rank": 2}, {"lora_targets": ["vision", "language"]}, {"lora_rank": 0, "freeze": ["language"]}]
+)
+def test_4_bits_that_would_round_away_a_qlora_run_are_refused(config, change):
+    first = train(config("first", **QLORA)).output_dir
+    for model in (first, first / "adapter"):
+        with pytest.raises(UsageError, match=r"round away what it learned\..*lora_rank 4, lora_alpha 8"):
+            train(config("second", model=model, **QLORA | change))
+
+
+def test_so_are_they_for_such_a_model_in_memory(config, model, processor):
+    first = train(config("first", **QLORA), model=model, processor=processor).output_dir
+    for trained in (model, load_model(first)):
+        with pytest.raises(UsageError, match=r"first was trained with QLoRA.*Give that folder"):
+            train(config("second", **QLORA), model=trained, processor=processor)
