@@ -20,14 +20,12 @@ from hf_plm.storage import JsonDict
 
 def run(config: CheckConfig) -> int:
     config = with_models_box_format(config)
-    options = ReadOptions.from_config(config, objective_named(config.objective).rows)
-    report = _report(config, "data", options)
+    report = _report(config, is_held_out=False)
     reports = [report]
     if config.eval_data is None and not config.eval_split and "rows" in report:
         config = config.with_defaults(eval_split=default_eval_split(config))
     if config.eval_data is not None or config.eval_split:
-        setting = "data" if config.eval_data is None else "eval_data"
-        held_out = _report(config, setting, replace(options, split=None, teaches=False))
+        held_out = _report(config, is_held_out=True)
         report["held_out"] = held_out
         reports.append(held_out | {"data": f"\n{held_out['data']}, held out"})
     if config.json:
@@ -38,12 +36,16 @@ def run(config: CheckConfig) -> int:
     return 1 if any(one["errors"] for one in reports) else 0
 
 
-def _report(config: CheckConfig, setting: str, options: ReadOptions) -> JsonDict:
+def _report(config: CheckConfig, is_held_out: bool) -> JsonDict:
+    setting = "eval_data" if is_held_out and config.eval_data is not None else "data"
     try:
         sources = parse_sources(required(getattr(config, setting), setting), config.datasets_yaml)
         processor = processor_for_reports(config)
+        options = ReadOptions.from_config(config, objective_named(config.objective).rows)
         options = options.asking_as(processor.task_defaults)
-        own = in_split(sources, options) if options.teaches else held_out_sources(sources, config.eval_split, options)
+        if is_held_out:
+            options = replace(options, split=None, teaches=False)
+        own = held_out_sources(sources, config.eval_split, options) if is_held_out else in_split(sources, options)
         return check(read_rows(own, options), processor, options)
     except DataError as error:  # There is nothing to read.
         return {"data": ", ".join(config.as_dict()[setting]), "errors": by_cause([error])}

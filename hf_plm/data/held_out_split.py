@@ -41,7 +41,10 @@ def default_eval_split(config: CheckConfig | PrepareConfig | TrainConfig) -> str
     sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
     task = task_defaults_in(config.model) if config.model else NO_TASK
     options = ReadOptions.from_config(config, RowKind.ANSWERS).asking_as(task)
-    splits = {source.split for source in _with_own_splits(sources, options, only_for_labels=True)}
+    searches = _search(sources, options)
+    for problem in filter(None, (search.lack_of_labels for search in searches)):
+        logger.warning("%s, so it is not scored.", problem)
+    splits = {source.split for source in _by_their_labels(searches)}
     return splits.pop() if len(splits) == 1 else PER_SOURCE
 
 
@@ -60,32 +63,40 @@ def held_out_sources(sources: Sequence[DataSource], split: str | None, options: 
     """Each with the split to score. If none is named, a source that holds none out is read as it is."""
     if split not in (None, PER_SOURCE):
         return [source._replace(split=split) for source in sources]
-    own = _with_own_splits(sources, options, only_for_labels=split is None)
-    chosen = [source for source in own if source.split]
-    if split and not chosen:
+    searches = _search(sources, options)
+    if split is None:
+        if problem := next(filter(None, (search.lack_of_labels for search in searches)), None):
+            raise UsageError(
+                f"{problem}, so there is nothing held out to score. Give it labels, or name another split, with split "
+                "for evaluate and with eval_split beside eval_data. To have it answered, use generate."
+            )
+        return _by_their_labels(searches)
+    if not (chosen := [search.source._replace(split=search.split) for search in searches if search.split]):
         names = ", ".join(HELD_OUT_SPLITS)
         raise UsageError(f"The split is {PER_SOURCE}, but no source has one of {names} beside train. Name another.")
-    return chosen if split else own
+    return chosen
 
 
-def _with_own_splits(sources: Sequence[DataSource], options: ReadOptions, only_for_labels: bool) -> list[DataSource]:
-    """Rows with questions of their own often have other splits for other ends, so those follow the labels' lead."""
+def _search(sources: Sequence[DataSource], options: ReadOptions) -> list["_SplitSearch"]:
     options = replace(options, split=None, for_prompts=False, for_pairs=False, skip_broken_files=False)
-    with record_warnings(quiet=True):  # They come again when the rows are read.
-        searches = [_SplitSearch(source, options) for source in sources]
-        if only_for_labels and not any(search.has_labels and search.split for search in searches):
-            return list(sources)
-        return [search.source._replace(split=search.split) for search in searches]
+    return [_SplitSearch(source, options) for source in sources]
+
+
+def _by_their_labels(searches: list["_SplitSearch"]) -> list[DataSource]:
+    """Rows with questions of their own often have other splits for other ends, so those follow the labels' lead."""
+    holds_out = any(search.has_labels and search.split for search in searches)
+    return [search.source._replace(split=search.split) if holds_out else search.source for search in searches]
 
 
 @dataclass
 class _SplitSearch:
-    """Looks at no more of a source than it must. Its faults are left for the reading to report."""
+    """Looks at no more of a source than it must. Its faults and warnings are left for the reading to report."""
 
     source: DataSource
     options: ReadOptions
 
     @cached_property
+    @record_warnings(quiet=True)
     def has_labels(self) -> bool:
         """False too if it cannot have a held-out split."""
         named = _held_out_among(self._shards[0].splits) if self._shards else []
@@ -99,14 +110,21 @@ class _SplitSearch:
         )
 
     @cached_property
+    @record_warnings(quiet=True)
     def split(self) -> str | None:
         """The first that has answers: a test split often has none."""
-        candidates = _held_out_among(self._splits())
-        split = next((one for one in candidates if self._first_rows(one) != []), None)
-        if candidates and not split:
-            name = self.source.path or "the dataset"
-            logger.warning("%s: no labels were found for the split %s, so it is not scored.", name, candidates[0])
-        return split
+        return next((one for one in self._candidates if self._first_rows(one) != []), None)
+
+    @property
+    def lack_of_labels(self) -> str | None:
+        """In words, if the labels come with held-out splits and none of those has any."""
+        if not self.has_labels or self.split or not self._candidates:
+            return None
+        return f"{self.source.path or 'The dataset'}: no labels were found for the split {self._candidates[0]}"
+
+    @cached_property
+    def _candidates(self) -> list[str]:
+        return _held_out_among(self._splits())
 
     @cached_property
     def _shards(self) -> list[Shard]:

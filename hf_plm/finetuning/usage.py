@@ -1,7 +1,6 @@
 """The model card's account of how to call a run's model with stock transformers, and how to read its answers."""
 
 import json
-import re
 
 from hf_plm.core.annotation import CAPTION_FIELD, LabelKind
 from hf_plm.core.conversation import Message
@@ -11,6 +10,7 @@ from hf_plm.finetuning.survey import Survey
 from hf_plm.processor import PLMProcessor
 from hf_plm.processor.times import with_frame_counts
 from hf_plm.rows.choices import OPTIONS_FIELD
+from hf_plm.tokenizer.layout import MEDIA_TAG
 
 _SNIPPET = """```python
 {imports}
@@ -37,7 +37,6 @@ _UNITS = {
     "the next; or at the video's own start or end.",
 }
 _ANY_QUESTION, _ANY_CAPTION, _ANY_SIZE = "What is this?", "what to find", (640, 480)
-_MEDIA_TAG = re.compile("<(image|video)>")
 
 
 def usage_notes(processor: PLMProcessor, survey: Survey, name: str) -> str:
@@ -131,7 +130,7 @@ def _own_question(
     kind = processor.task_defaults.kind
     is_video = kind == LabelKind.MOMENTS or (kind not in _UNITS and {*with_media} == {("video",)})
     prompt = with_frame_counts(prompt, frames) if is_video else prompt
-    kinds = tuple(_MEDIA_TAG.findall(prompt)) or ("video" if is_video else "image",)
+    kinds = tuple(MEDIA_TAG.findall(prompt)) or ("video" if is_video else "image",)
     question = Message("user", prompt.replace(CAPTION_FIELD, _ANY_CAPTION).replace("<video>", "<image>"))
     # As images, because the template adds the words around a video.
     (turn,) = processor.encoder().layout.arrange([question], ["image"] * len(kinds))

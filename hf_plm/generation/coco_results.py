@@ -9,7 +9,7 @@ from hf_plm.config.base import required
 from hf_plm.config.commands import GenerateConfig
 from hf_plm.config.train import EvaluateConfig
 from hf_plm.core.conversation import RowKind
-from hf_plm.data.held_out_split import scored_sources
+from hf_plm.data.held_out_split import in_split, scored_sources
 from hf_plm.errors import UsageError, plural, quoted
 from hf_plm.log import get_logger
 from hf_plm.outputs import OutputFile
@@ -35,10 +35,8 @@ class CocoResults:
         }:
             raise UsageError(f"coco_results is {path}, and so is another output. Give each its own name.")
         options = ReadOptions.from_config(config, RowKind.PROMPTS)
-        if isinstance(config, EvaluateConfig):
-            sources = scored_sources(config, options)
-        else:
-            sources = parse_sources(required(config.data, "data"), config.datasets_yaml)
+        given = parse_sources(required(config.data, "data"), config.datasets_yaml)
+        sources = scored_sources(config, options) if isinstance(config, EvaluateConfig) else in_split(given, options)
         shards = list_shards(sources, options)
         source = Path(shards[0].place if len(shards) == 1 else "")  # Two files would have the same image ids.
         if not (source.is_file() and has_instances(source, config.encoding, options.known_columns)):

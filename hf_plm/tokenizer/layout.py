@@ -12,7 +12,7 @@ from hf_plm.errors import DataError
 from hf_plm.tokenizer.conversation_formats import MEDIA_TAGS, ConversationFormat
 from hf_plm.tokenizer.llama3 import Llama3Tokenizer
 
-_TAG = re.compile("<(image|video)>")
+MEDIA_TAG = re.compile("<(image|video)>")
 
 TOO_LONG = "too long"
 ENDS_ON_QUESTION = "ends on a question"
@@ -52,9 +52,9 @@ def _merge_same_role(messages: Sequence[Message]) -> list[Turn]:
 
 
 def _place_alone(questions: list[list[str | int]], in_place: bool) -> None:
-    parts = next((parts for parts in questions if _TAG.search(str(parts[0]))), questions[0])
+    parts = next((parts for parts in questions if MEDIA_TAG.search(str(parts[0]))), questions[0])
     text = str(parts[0])
-    if in_place and (tag := _TAG.search(text)):
+    if in_place and (tag := MEDIA_TAG.search(text)):
         parts[:] = [text[: tag.start()], 0, text[tag.end() :].removeprefix("\n")]
         return
     for name in MEDIA_TAGS:
@@ -63,7 +63,7 @@ def _place_alone(questions: list[list[str | int]], in_place: bool) -> None:
 
 
 def _place_at_tags(questions: list[list[str | int]], kinds: Sequence[str]) -> None:
-    splits = [_TAG.split(str(parts[0])) for parts in questions]
+    splits = [MEDIA_TAG.split(str(parts[0])) for parts in questions]
     tags = [tag for split in splits for tag in split[1::2] if tag in kinds]
     if not tags:
         questions[0][:0] = [part for index in range(len(kinds)) for part in ("", index)]

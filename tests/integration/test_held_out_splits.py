@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import openpyxl
 import pytest
@@ -148,6 +149,47 @@ def test_a_split_is_passed_over_if_it_has_no_labels_but_not_if_they_are_bad(plm_
     assert scored() == ["test"]
     with pytest.raises(DataError, match="not one class"):
         evaluate(EvaluateConfig(model=plm_folder, data=[*rows, held_out | {"label": ["a", "b"]}], generate=False))
+
+
+def class_folders(folder, image):
+    image("data/train/cat/a"), image("data/train/dog/b"), image("data/test/c")
+
+
+def table(folder, image):
+    (folder / "train.csv").write_text(f"image,label\n{image('a')},cat\n")
+    (folder / "test.csv").write_text(f"image\n{image('b')}\n")
+
+
+def coco(folder, _):
+    (scenes.coco(folder) / "annotations/instances_val2017.json").write_text(
+        json.dumps({name: one for name, one in scenes.coco_content().items() if name != "annotations"})
+    )
+
+
+def yolo(folder, _):
+    shutil.rmtree(scenes.yolo(folder) / "valid/labels")
+
+
+def voc(folder, _):
+    (scenes.voc(folder) / "ImageSets/Main/train.txt").write_text("a\nc\n")
+    (folder / "Annotations/b.xml").unlink()
+
+
+def json_beside(folder, image):
+    image("data/train/a"), image("data/test/b")
+    (folder / "train/a.json").write_text('{"shop": "Mugs", "total": "4.50"}')
+
+
+@pytest.mark.parametrize("write", [class_folders, table, coco, yolo, voc, json_beside])
+def test_train_rows_are_never_scored_for_a_held_out_split_without_labels(write, config, plm_folder, image, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write(data, image)
+    assert "eval_loss" not in train(config(data=data, training_steps=1)).metrics
+    with pytest.raises(UsageError, match=r"no labels were found for the split (test|val)"):
+        evaluate(EvaluateConfig(model=plm_folder, data=data, generate=False))
+    with pytest.raises(UsageError, match=r"no labels were found for the split (test|val)"):
+        train(config("other", eval_data=data, training_steps=1))
+    assert evaluate(EvaluateConfig(model=plm_folder, data=data, split="train", generate=False))["loss"] > 0
 
 
 def test_rows_with_questions_hold_out_a_split_only_beside_labels(config, sources, image, tmp_path):

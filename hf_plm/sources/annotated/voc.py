@@ -71,15 +71,17 @@ def _listed(lists: Sequence[Path], encoding: str | None) -> list[Path]:
 
 def _items(labels: Sequence[Path], images: Mapping[str, list[Path]], encoding: str | None) -> list[Item]:
     """An image is found by its file's name, as the `filename` inside goes stale when files are renamed."""
-    items = []
+    items, is_labelled = [], any(label.exists() for label in labels)  # VOC's own test images are not.
     for label in labels:
         found = _nearest(label, images.get(label.stem, ()))
-        if len(found) == 1:
+        if len(found) == 1 and not is_labelled:
+            items.append(Item(found[0], partial(dict, image=found[0].absolute())))
+        elif len(found) == 1:
             items.append(Item(label, partial(_row, label, found[0], encoding), str(found[0])))
-            continue
-        problem = f"its image may be any of {quoted(list(map(str, found)))}" if found else "no image has its name"
-        remedy = f"Keep one image named {quoted(label.stem)} beside it, or under JPEGImages."
-        items.append(Item.bad(label, DataError(problem, remedy, cause="missing image")))
+        else:
+            problem = f"its image may be any of {quoted(list(map(str, found)))}" if found else "no image has its name"
+            remedy = f"Keep one image named {quoted(label.stem)} beside it, or under JPEGImages."
+            items.append(Item.bad(label, DataError(problem, remedy, cause="missing image")))
     return items
 
 
