@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_plm.config.train import TrainConfig
-from hf_plm.errors import UsageError, describe_changes
+from hf_plm.errors import describe_changes
 from hf_plm.log import get_logger
 from hf_plm.models.adapters import merged_adapter, read_adapter_config, trained_tokens
 from hf_plm.models.bases import Base, adapter_record, first_fingerprint, was_trained_in_4_bits
@@ -16,7 +16,7 @@ from hf_plm.models.devices import DTYPES
 from hf_plm.models.families import skeleton_of
 from hf_plm.models.load import load_config, load_model
 from hf_plm.models.lora import lora_settings
-from hf_plm.models.quantization import quantizable_layers, rounded_weight
+from hf_plm.models.quantization import quantizable_layers, rounded_weight, would_be_rounded_away
 from hf_plm.models.save import LazyTensor, save_model
 from hf_plm.models.weights import weights_fingerprint
 from hf_plm.processor import PLMProcessor
@@ -63,17 +63,10 @@ def adapter_to_continue(context: TaskContext, source: str) -> str | None:
         changes = "it is a variant of LoRA"
     if changes and fragile:
         own = f"lora_rank {stored['r']}, lora_alpha {stored['lora_alpha']}, and its run's lora_targets and freeze"
-        raise _would_be_lost(source, f"Train its adapter further, with {own}")
+        raise would_be_rounded_away(source, f"Train its adapter further, with {own}")
     if changes:
         logger.warning("The adapter %s is merged into a new base, and not trained further: %s.", source, changes)
     return None if changes else adapter
-
-
-def require_to_survive_4_bits(context: TaskContext, model: PreTrainedModel) -> None:
-    """For a model in memory, in which any adapter is merged already."""
-    source = model.name_or_path
-    if source and Path(source).is_dir() and not context.opening.checkpoint and _adapter_lost_in_4_bits(context, source):
-        raise _would_be_lost(source, "Give that folder as the setting model, in place of the loaded model")
 
 
 def _adapter_lost_in_4_bits(context: TaskContext, source: str) -> str | None:
@@ -83,13 +76,6 @@ def _adapter_lost_in_4_bits(context: TaskContext, source: str) -> str | None:
         return None
     adapter = source if read_adapter_config(source) else merged_adapter(source)
     return adapter if adapter and was_trained_in_4_bits(adapter) else None
-
-
-def _would_be_lost(source: str, remedy: str) -> UsageError:
-    return UsageError(
-        f"{source} was trained with QLoRA, and load_in_4bit would round away what it learned. {remedy}; or turn "
-        "load_in_4bit off."
-    )
 
 
 def tokens_to_train(context: TaskContext, processor: PLMProcessor, adapter: str | None) -> list[int]:

@@ -14,7 +14,6 @@ from hf_plm.evaluation.scorers import load_scorers, require_columns
 from hf_plm.finetuning.adapter import (
     adapter_to_continue,
     as_it_began,
-    require_to_survive_4_bits,
     store_base,
     tokens_to_train,
 )
@@ -34,6 +33,7 @@ from hf_plm.models.families import family_of, set_stop_tokens
 from hf_plm.models.lora import add_lora
 from hf_plm.models.memory import Hardware, MemoryModel, ModelShape
 from hf_plm.models.placement import Checkpointing, freeze_parts, needs_tiles_always
+from hf_plm.models.quantization import require_to_survive_4_bits
 from hf_plm.models.weights import weights_fingerprint
 from hf_plm.objectives.base import RunContext, without_dropout
 from hf_plm.objectives.registry import objective_named
@@ -61,7 +61,6 @@ def build_conversation_task(
     else:
         processor = processor.with_settings(config.processor_settings())
         family_of(model).require_inputs(processor.image_layout)
-        require_to_survive_4_bits(context, model)
         set_stop_tokens(model, processor)
     if processor.overflow == "refuse" and not config.overflow and (overflow := context.conventions.default_overflow):
         processor = processor.with_settings({"overflow": overflow})
@@ -138,6 +137,8 @@ def _prepare_model(
     base = base_to_load(adapter, config.load_in_4bit) if adapter else None
     if model is None:
         model = load_configured(config, processor, seed=config.seed, base=base)
+    if config.load_in_4bit and not context.opening.checkpoint:
+        require_to_survive_4_bits(model, source or "The model")
     if base:  # From here on, it is where the weights are stored as they are now.
         source = None if base.rounding else base.source
     elif source and read_adapter_config(source):

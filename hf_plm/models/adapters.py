@@ -100,16 +100,14 @@ def merged_adapter(run: str) -> str | None:
     return plain_adapter_folder(run, options) if has_one else None
 
 
-def unmerge_adapter(model: PreTrainedModel, run: str, dtype: torch.dtype) -> None:
-    """Take a run's adapter back out of its merged model, if it has one, and leave it in the layers.
+def unmerge_adapter(model: PreTrainedModel, folder: str, dtype: torch.dtype) -> None:
+    """Take an adapter back out of the model that it was merged into, and leave it in the layers.
 
     In 16 or 4 bits, most of a small update would be rounded away from the sum. Training never made that sum.
     """
     from peft import LoraConfig, PeftModel
     from peft.tuners.lora import LoraLayer
 
-    if not (folder := merged_adapter(run)):
-        return
     config = LoraConfig.from_pretrained(folder)
     config.modules_to_save = config.trainable_token_indices = None  # These replace weights, and add to none.
     _read_weights(PeftModel.from_pretrained(model, folder, config=config), folder, NO_OPTIONS)

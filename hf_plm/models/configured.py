@@ -149,8 +149,10 @@ def load_for_inference(
     config: EvaluateConfig | ChatConfig, processor: PLMProcessor, device: torch.device
 ) -> "PreTrainedModel":
     """The model on the device, held as training holds a frozen one. Run it under `inference`, in that precision."""
-    from hf_plm.models.adapters import attach_adapter, unmerge_adapter
+    from hf_plm.models.adapters import attach_adapter, merged_adapter, unmerge_adapter
+    from hf_plm.models.bases import was_trained_in_4_bits
     from hf_plm.models.placement import ModelSetup
+    from hf_plm.models.quantization import require_to_survive_4_bits
 
     config = replace(config, model=(source := model_as_trained(required(config.model, "model"))))
     dtype, load_in_4bit = dtype_of(config.precision), config.load_in_4bit
@@ -158,9 +160,12 @@ def load_for_inference(
     stays_merged = dtype == torch.float32 and not load_in_4bit
     base = None if stays_merged else base_to_load(source, load_in_4bit)
     model = load_configured(config, processor, base=base)
+    merged = None if stays_merged or base else merged_adapter(source)
+    if merged:
+        unmerge_adapter(model, merged, dtype)
+    if load_in_4bit and not (merged and was_trained_in_4_bits(merged)):  # Taking that out leaves a trace of it.
+        require_to_survive_4_bits(model, source)
     if base:
         attach_adapter(model, source)
-    elif not stays_merged:
-        unmerge_adapter(model, source, dtype)
     ModelSetup(model.requires_grad_(False), device, dtype, keep_originals=False).place(load_in_4bit)
     return model.eval()

@@ -10,6 +10,9 @@ from torch import nn
 from hf_plm.errors import UsageError
 from hf_plm.models.families import family_of
 
+_BLOCK, _ROUNDED_TO_ZERO = 64, 0.04  # NF4's
+_WEIGHTS_SAMPLED = 2**14  # of each layer
+
 
 def require_bitsandbytes(setting: str) -> None:
     if find_spec("bitsandbytes") is None:
@@ -29,6 +32,29 @@ def quantizable_layers(model: nn.Module) -> dict[str, nn.Linear]:
         for name, module in model.named_modules()
         if module in inside and type(module) is nn.Linear and ".lora_" not in name
     }
+
+
+def require_to_survive_4_bits(model: nn.Module, name: str) -> None:
+    """Refuse a model that was once in 4 bits and has learned a little since: it would be rounded back to what it was.
+
+    NF4 rounds to 0 all within 4% of a block's largest weight. Of ordinary weights, those lie evenly, and so 2% from
+    it; of 4-bit ones, at 0 exactly. In between lie those of a merged QLoRA model, wherever it came from.
+    """
+    medians = []
+    for layer in quantizable_layers(model).values():
+        sample = layer.weight.detach().flatten()[:_WEIGHTS_SAMPLED].float().abs()
+        blocks = sample[: len(sample) // _BLOCK * _BLOCK].view(-1, _BLOCK)
+        shares = blocks / blocks.amax(1, keepdim=True)
+        medians.append(float(shares[shares < _ROUNDED_TO_ZERO].median()))
+    if 0 < torch.tensor(medians).nanmedian() < _ROUNDED_TO_ZERO / 4:
+        raise would_be_rounded_away(name, "If a QLoRA run made it, give that run's folder as model")
+
+
+def would_be_rounded_away(name: str, remedy: str) -> UsageError:
+    return UsageError(
+        f"{name} was trained on top of 4-bit weights, and load_in_4bit would round away what it learned. {remedy}; "
+        "or turn load_in_4bit off."
+    )
 
 
 def quantize(linear: nn.Linear, device: torch.device, compute_dtype: torch.dtype) -> nn.Module:

@@ -41,8 +41,6 @@ class LentModel:
         if is_saved and self._config.load_in_4bit:
             for layer in quantizable_layers(self._model).values():
                 layer.weight.data = rounded_weight(layer, self._device, self._dtype)
-        if is_saved and self._config.output_dir:  # It is that folder's model now.
-            self._model.name_or_path = str(Path(self._config.output_dir).resolve())
         saved_dtype = DTYPES[self._config.save_dtype] if is_saved else None
         if has_adapter(self.wrapped):
             for parameter in self.wrapped.parameters():  # Not `to`, which would round the rotary embeddings too.

@@ -309,8 +309,20 @@ def test_4_bits_that_would_round_away_a_qlora_run_are_refused(config, change):
             train(config("second", model=model, **QLORA | change))
 
 
-def test_so_are_they_for_such_a_model_in_memory(config, model, processor):
-    first = train(config("first", **QLORA), model=model, processor=processor).output_dir
-    for trained in (model, load_model(first)):
-        with pytest.raises(UsageError, match=r"first was trained with QLoRA.*Give that folder"):
-            train(config("second", **QLORA), model=trained, processor=processor)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_so_are_they_for_such_a_model_without_its_adapter(cli, config, model, processor, data_file, precision):
+    settings = QLORA | {"learning_rate": 2e-4, "precision": precision}
+    first = train(config("first", **settings), model=model, processor=processor).output_dir
+    with pytest.raises(UsageError, match="round away what it learned"):
+        train(config("second", **settings), model=model, processor=processor)
+    cli("convert", first, "plain", "--to", "transformers", "--dtype", precision)
+    later = train(config("later", model=first, lora_rank=2, training_steps=1, learning_rate=2e-4)).output_dir
+    for trained in ("plain", later):
+        assert "round away" in cli("evaluate", data_file, "--model", trained, "--load-in-4bit", status=1)
+        with pytest.raises(UsageError, match="round away what it learned"):
+            train(config("second", model=trained, **settings))
+
+
+def test_weights_that_are_still_exactly_those_of_4_bits_may_be_quantised_again(config):
+    first = train(config("first", load_in_4bit=True, freeze=["vision", "language"], training_steps=1)).output_dir
+    assert train(config("second", model=first, **QLORA)).steps == 1
