@@ -10,7 +10,7 @@ from hf_plm.cache import record_warnings
 from hf_plm.config.base import required
 from hf_plm.config.commands import CheckConfig, PrepareConfig
 from hf_plm.config.train import EvaluateConfig, TrainConfig
-from hf_plm.core.annotation import NO_TASK
+from hf_plm.core.annotation import NO_TASK, Annotation, LabelKind
 from hf_plm.core.conversation import RowKind
 from hf_plm.data.conversations import RecordParser
 from hf_plm.errors import DataError, UsageError
@@ -18,6 +18,7 @@ from hf_plm.log import get_logger
 from hf_plm.processor.folder import task_defaults_in
 from hf_plm.rows.fields import normalize_key
 from hf_plm.rows.parser import ParsedRow
+from hf_plm.rows.unused import NO_VALUE
 from hf_plm.sources.arrow import parquet_columns
 from hf_plm.sources.files import file_type, has_instances, parts_of
 from hf_plm.sources.options import ReadOptions
@@ -42,8 +43,7 @@ def default_eval_split(config: CheckConfig | PrepareConfig | TrainConfig) -> str
     task = task_defaults_in(config.model) if config.model else NO_TASK
     options = ReadOptions.from_config(config, RowKind.ANSWERS).asking_as(task)
     searches = _search(sources, options)
-    for problem in filter(None, (search.lack_of_labels for search in searches)):
-        logger.warning("%s, so it is not scored.", problem)
+    _warn_of_unlabelled(searches)
     splits = {source.split for source in _by_their_labels(searches)}
     return splits.pop() if len(splits) == 1 else PER_SOURCE
 
@@ -65,12 +65,13 @@ def held_out_sources(sources: Sequence[DataSource], split: str | None, options: 
         return [source._replace(split=split) for source in sources]
     searches = _search(sources, options)
     if split is None:
-        if problem := next(filter(None, (search.lack_of_labels for search in searches)), None):
+        if not (labelled := [search for search in searches if not search.lack_of_labels]):
             raise UsageError(
-                f"{problem}, so there is nothing held out to score. Give it labels, or name another split, with split "
-                "for evaluate and with eval_split beside eval_data. To have it answered, use generate."
+                f"{searches[0].lack_of_labels}, so there is nothing held out to score. Give it labels, or name another "
+                "split: evaluate takes split, and train takes eval_split. To have it answered, use generate."
             )
-        return _by_their_labels(searches)
+        _warn_of_unlabelled(searches)
+        return _by_their_labels(labelled)
     if not (chosen := [search.source._replace(split=search.split) for search in searches if search.split]):
         names = ", ".join(HELD_OUT_SPLITS)
         raise UsageError(f"The split is {PER_SOURCE}, but no source has one of {names} beside train. Name another.")
@@ -80,6 +81,11 @@ def held_out_sources(sources: Sequence[DataSource], split: str | None, options: 
 def _search(sources: Sequence[DataSource], options: ReadOptions) -> list["_SplitSearch"]:
     options = replace(options, split=None, for_prompts=False, for_pairs=False, skip_broken_files=False)
     return [_SplitSearch(source, options) for source in sources]
+
+
+def _warn_of_unlabelled(searches: list["_SplitSearch"]) -> None:
+    for problem in filter(None, (search.lack_of_labels for search in searches)):
+        logger.warning("%s, so it is not scored.", problem)
 
 
 def _by_their_labels(searches: list["_SplitSearch"]) -> list[DataSource]:
@@ -181,7 +187,13 @@ class _SplitSearch:
 
 
 def _is_unlabelled(row: ParsedRow | DataError) -> bool:
-    return isinstance(row, DataError) and row.cause in ("missing text", "unknown row format")
+    """Where labels are withheld, a file may still have an empty list of objects, or a filler for each class."""
+    if isinstance(row, DataError):
+        return row.cause in ("missing text", "unknown row format")
+    annotation = Annotation.from_json(row.conversation.annotation)
+    if annotation.kind == LabelKind.CLASS:
+        return annotation.labels[0].lower() in (*NO_VALUE, "?", "unknown")
+    return annotation.kind == LabelKind.OBJECTS and not annotation.labels
 
 
 def _held_out_among(splits: Iterable[str]) -> list[str]:

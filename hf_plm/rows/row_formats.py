@@ -27,6 +27,7 @@ from hf_plm.rows.fields import (
     as_list,
     as_text,
     is_empty,
+    mapping_flag,
     mapping_hint,
     normalize_key,
     parse_cell_if_valid,
@@ -36,6 +37,7 @@ from hf_plm.rows.media import as_media, match_media, media_list, with_own_media
 from hf_plm.rows.messages import MediaPart, ParsedMessage, message_fields, parse_content, parse_message, tool_call_error
 
 SYSTEM_TEXTS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+_NO_LABEL = "It has no label or text. Check that its file of labels is there, and that its split is a labelled one."
 CONTEXTS = ("context", "passage")
 CAPTION, QUESTION_ANSWER, PREFERENCE = "caption", "question and answer", "preference pair"
 LIKELY_ANSWERS = ("label", "gt", "gt_answer", "ground_truth", "target", "solution", "multiple_choice_answer", "a")
@@ -260,10 +262,10 @@ def row_format_of(row: Fields) -> RowFormat:
             f"{' and '.join(sorted(empty))} hold(s) null", "Give the row text, or remove it.", cause="missing text"
         )
     remedy = f"Use conversations, messages, or question and answer. {mapping_hint('question')}"
-    if set(map(normalize_key, row.given_keys)) <= {*MEDIA_KEYS, "label", "labels", "class", "category", "split"}:
-        remedy = (
-            "It has no label or text. Check that its file of labels is there, and that its split is a labelled one."
-        )
+    if _is_only_media(row):
+        remedy = _NO_LABEL
+    elif "id" in row and "label" in row and not row.find(*MEDIA_KEYS):  # as in a competition's table
+        remedy = f"If id names an image, give its path, as in {mapping_flag({'image': 'images/{id}.jpg'})}. {remedy}"
     raise DataError(
         f"the row's keys {quoted(row.given_keys)} fit no known row format", remedy, cause="unknown row format"
     )
@@ -351,11 +353,16 @@ def _require(row: Fields, names: tuple[str, ...], ours: str, likely: tuple[str, 
     if null := set(names).intersection(map(normalize_key, row.given_keys)):
         raise DataError(f"{min(null)} is null or missing", "Give it text, or remove the row.", cause="missing text")
     guess = row.find(*likely)
+    hint = mapping_hint(ours, row.spelling(guess) if guess else "my_column")
     raise DataError(
         f"the row has no {ours} among its keys {', '.join(map(quoted, row.given_keys[:30]))}",
-        mapping_hint(ours, row.spelling(guess) if guess else "my_column"),
+        _NO_LABEL if _is_only_media(row) and not guess else hint,
         cause="missing text",
     )
+
+
+def _is_only_media(row: Fields) -> bool:
+    return set(map(normalize_key, row.given_keys)) <= {*MEDIA_KEYS, "label", "labels", "class", "category", "split"}
 
 
 def _holds_messages(value: object) -> bool:

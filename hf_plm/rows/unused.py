@@ -37,7 +37,7 @@ _LOSS_OFF = re.compile(r"loss(_weight|_scale)?|.*loss_mask|(compute|has|use)_los
 _LOSS_OFF_IN_MESSAGE = re.compile(r"weight|train(ing|able)?|learn|mask")
 _LOSS_OFF_WHEN_TRUE = re.compile(r"mask(ed)?|ignore|no_loss|skip_loss")
 _OWN_MEDIA_COLUMNS = {*MEDIA_COLUMNS["image"], *MEDIA_COLUMNS["video"], *FILE_COLUMNS}
-_NO_VALUE = ("n/a", "na", "nan", "none", "null", "-", "-1")
+NO_VALUE = ("n/a", "na", "nan", "none", "null", "-", "-1")
 _ITEMS_EXAMINED, _LEVELS_EXAMINED, _LONGEST_CELL_EXAMINED = 8, 4, 2**14
 
 
@@ -106,7 +106,7 @@ class UnusedKeyCheck:
         named, kind = _names_media(key.name), kind_of(key.value)
         text = str(key.value).strip() if isinstance(key.value, str | int | float) else ""
         is_id = bool(named and not kind and (named["id"] or named["kind"] == "vid"))
-        if not (named or kind) or text.lower() in _NO_VALUE or (text == "0" and not is_id):
+        if not (named or kind) or text.lower() in NO_VALUE or (text == "0" and not is_id):
             return
         if not named and not self._present_media(key):
             is_prose = re.search(r"\s|\.ts$", text)  # It may end with a file's name, and `.ts` is also TypeScript.

@@ -101,7 +101,7 @@ class TrainingState:
         if before.get(StateKey.MODEL) != fingerprints.get(StateKey.MODEL):
             raise UsageError(
                 f"{folder} cannot be resumed, because the model that the run started from now has other weights. "
-                "Put those back, or give this folder as the model of a new run."
+                f"Put those back, or give {folder} as the model of a new run."
             )
         _require_same({key: one for key, one in before.items() if key not in rows}, fingerprints, folder)
         of_rows = {key: one for key, one in self.fingerprints.items() if key in rows}

@@ -16,7 +16,9 @@ from hf_plm.sources.splits import TRAIN, normal_split, split_named_in
 
 _SIDECAR_SUFFIXES = (".txt", ".caption", ".cls", ".json")
 _SPREADSHEET = re.compile(r"(?!~\$).*\.(xls[xmb]?|ods)", re.IGNORECASE)  # Excel's lock files start with ~$.
-NO_DATA = re.compile(r"(readme|licen[cs]e|notice|citation).*|thumbs\.db|desktop\.ini|.*\.(md|py|sh)", re.IGNORECASE)
+NO_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|citation|sample_submission\.).*|thumbs\.db|desktop\.ini|.*\.(md|py|sh)", re.IGNORECASE
+)
 
 
 class FolderContent(NamedTuple):
@@ -112,7 +114,7 @@ def _is_media(path: Path) -> bool:
 
 
 def _may_be_data(path: Path) -> bool:
-    return bool(DATA_FILE.fullmatch(path.name)) and not path.name.startswith("~$")
+    return bool(DATA_FILE.fullmatch(path.name)) and not path.name.startswith(("~$", "sample_submission."))
 
 
 def data_files_in(folder: Path) -> list[Path]:

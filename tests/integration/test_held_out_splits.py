@@ -160,6 +160,17 @@ def table(folder, image):
     (folder / "test.csv").write_text(f"image\n{image('b')}\n")
 
 
+def competition(folder, image):
+    table(folder, image)
+    (folder / "test.csv").write_text(f"image,label\n{image('b')},-1\n{image('c')},?\n")
+    (folder / "sample_submission.csv").write_text(f"image,label\n{image('b')},cat\n")
+
+
+def no_objects(folder, _):
+    content = scenes.coco_content() | {"annotations": []}
+    (scenes.coco(folder) / "annotations/instances_val2017.json").write_text(json.dumps(content))
+
+
 def coco(folder, _):
     (scenes.coco(folder) / "annotations/instances_val2017.json").write_text(
         json.dumps({name: one for name, one in scenes.coco_content().items() if name != "annotations"})
@@ -180,7 +191,7 @@ def json_beside(folder, image):
     (folder / "train/a.json").write_text('{"shop": "Mugs", "total": "4.50"}')
 
 
-@pytest.mark.parametrize("write", [class_folders, table, coco, yolo, voc, json_beside])
+@pytest.mark.parametrize("write", [class_folders, table, competition, no_objects, coco, yolo, voc, json_beside])
 def test_train_rows_are_never_scored_for_a_held_out_split_without_labels(write, config, plm_folder, image, tmp_path):
     (data := tmp_path / "data").mkdir()
     write(data, image)
@@ -190,6 +201,14 @@ def test_train_rows_are_never_scored_for_a_held_out_split_without_labels(write, 
     with pytest.raises(UsageError, match=r"no labels were found for the split (test|val)"):
         train(config("other", eval_data=data, training_steps=1))
     assert evaluate(EvaluateConfig(model=plm_folder, data=data, split="train", generate=False))["loss"] > 0
+
+
+def test_a_mixture_is_scored_without_a_source_whose_split_has_no_labels(config, sources, image, tmp_path):
+    class_folders(None, image)
+    data = [tmp_path / "data", sources[0]]
+    result = train(config(data=data, training_steps=1))
+    results = evaluate(EvaluateConfig(model=result.output_dir, data=data, generate=False))
+    assert scored() == ["held_a", "held_a"] and results["loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
 
 
 def test_rows_with_questions_hold_out_a_split_only_beside_labels(config, sources, image, tmp_path):

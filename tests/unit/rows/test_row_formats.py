@@ -238,6 +238,7 @@ def test_paths_as_people_write_them(tmp_path, processor):
         ({"conversations": turns("q")}, "no answer to learn from"),
         ({"question": "q", "answer": [10, 20]}, r"the list \[10, 20\].*answers: answer.*answer_text: answer"),
         ({"text": "only text"}, "caption but no image"),
+        ({"id": 7, "label": "cat"}, r"If id names an image.*images/\{id\}.jpg"),
         ({"foo": 1}, r"keys \['foo'\] fit no known row format.*columns="),
         ([1, 2], r"the row is \[1, 2\]"),
         ({"question": "q", "answer": "a" * 2000}, "past max_length 1024. Raise max_length to 2"),
