@@ -33,6 +33,7 @@ PER_SOURCE = "per-source"
 """As a split's name, it stands for each source's own held-out split, and leaves out the sources that have none."""
 
 _ROWS_SEARCHED, _ROWS_LOOKED_AT = 1000, 8  # for some that have a label or text, and of those
+_FILLERS_SEARCHED = 100_000
 
 
 def default_eval_split(config: CheckConfig | PrepareConfig | TrainConfig) -> str | None:
@@ -66,9 +67,11 @@ def held_out_sources(sources: Sequence[DataSource], split: str | None, options: 
     searches = _search(sources, options)
     if split is None:
         if not (labelled := [search for search in searches if not search.lack_of_labels]):
-            raise UsageError(
-                f"{searches[0].lack_of_labels}, so there is nothing held out to score. Give it labels, or name another "
-                "split: evaluate takes split, and train takes eval_split. To have it answered, use generate."
+            raise DataError(
+                f"{searches[0].lack_of_labels}, so there is nothing held out to score",
+                "Give it labels, or name another split: evaluate takes split, and train takes eval_split. To have it "
+                "answered, use generate.",
+                cause="missing text",
             )
         _warn_of_unlabelled(searches)
         return _by_their_labels(labelled)
@@ -119,7 +122,7 @@ class _SplitSearch:
     @record_warnings(quiet=True)
     def split(self) -> str | None:
         """The first that has answers: a test split often has none."""
-        return next((one for one in self._candidates if self._first_rows(one) != []), None)
+        return next(filter(self._has_answers, self._candidates), None)
 
     @property
     def lack_of_labels(self) -> str | None:
@@ -175,22 +178,35 @@ class _SplitSearch:
 
     def _first_rows(self, split: str | None) -> list[ParsedRow | DataError] | None:
         """Those that have a label or text, even a bad one; None if the split cannot be read."""
-        options = replace(self.options, split=split)
-        parser = RecordParser(options)
         try:
-            shards = list_shards([self.source], options, streaming=True)
-            records = ((shard, record) for shard in shards for record in shard.read(parser.known_columns))
-            rows = parser.parse_records(islice(records, _ROWS_SEARCHED), any(shard.fetch for shard in shards))
-            return list(islice((row for row in rows if not _is_unlabelled(row)), _ROWS_LOOKED_AT))
+            return list(islice(self._rows(split, _ROWS_SEARCHED), _ROWS_LOOKED_AT))
         except DataError:
             return None
 
+    def _has_answers(self, split: str) -> bool:
+        """A real class may be spelled like a filler, and all its rows may come first."""
+        if not (first := self._first_rows(split)) or not all(map(_is_filler, first)):
+            return first != []
+        try:
+            return not all(map(_is_filler, self._rows(split, _FILLERS_SEARCHED)))
+        except DataError:
+            return True
+
+    def _rows(self, split: str | None, limit: int) -> Iterator[ParsedRow | DataError]:
+        options = replace(self.options, split=split)
+        parser, shards = RecordParser(options), list_shards([self.source], options, streaming=True)
+        records = ((shard, record) for shard in shards for record in shard.read(parser.known_columns))
+        rows = parser.parse_records(islice(records, limit), any(shard.fetch for shard in shards))
+        return (row for row in rows if not _is_unlabelled(row))
+
 
 def _is_unlabelled(row: ParsedRow | DataError) -> bool:
-    """Where labels are withheld, a file may still have an empty list of objects, or a filler for each class."""
-    if isinstance(row, DataError):
-        return row.cause in ("missing text", "unknown row format")
-    annotation = Annotation.from_json(row.conversation.annotation)
+    return isinstance(row, DataError) and row.cause in ("missing text", "unknown row format")
+
+
+def _is_filler(row: ParsedRow | DataError) -> bool:
+    """Where labels are withheld, each row may still have an empty list of objects, or a class that stands for none."""
+    annotation = Annotation.from_json(row.conversation.annotation if isinstance(row, ParsedRow) else None)
     if annotation.kind == LabelKind.CLASS:
         return annotation.labels[0].lower() in (*NO_VALUE, "?", "unknown")
     return annotation.kind == LabelKind.OBJECTS and not annotation.labels

@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_plm.config.train import TrainConfig
-from hf_plm.errors import describe_changes
+from hf_plm.errors import UsageError, describe_changes
 from hf_plm.log import get_logger
 from hf_plm.models.adapters import merged_adapter, read_adapter_config, trained_tokens
-from hf_plm.models.bases import Base, adapter_record, first_fingerprint, was_trained_in_4_bits
+from hf_plm.models.bases import Base, adapter_record, find_base, first_fingerprint, was_trained_in_4_bits
 from hf_plm.models.devices import DTYPES
 from hf_plm.models.families import skeleton_of
 from hf_plm.models.load import load_config, load_model
@@ -64,6 +64,11 @@ def adapter_to_continue(context: TaskContext, source: str) -> str | None:
     if changes and fragile:
         own = f"lora_rank {stored['r']}, lora_alpha {stored['lora_alpha']}, and its run's lora_targets and freeze"
         raise would_be_rounded_away(source, f"Train its adapter further, with {own}")
+    if fragile and fragile != source:
+        try:
+            find_base(fragile, for_4_bits=True)
+        except UsageError:
+            raise would_be_rounded_away(source, "Give the run's folder where its adapter finds its base") from None
     if changes:
         logger.warning("The adapter %s is merged into a new base, and not trained further: %s.", source, changes)
     return None if changes else adapter

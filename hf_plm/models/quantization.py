@@ -10,8 +10,10 @@ from torch import nn
 from hf_plm.errors import UsageError
 from hf_plm.models.families import family_of
 
-_BLOCK, _ROUNDED_TO_ZERO = 64, 0.04  # NF4's
+_BLOCK = 64  # Each so many weights share a scale: the largest of them.
 _WEIGHTS_SAMPLED = 2**14  # of each layer
+# SmolVLM's own weights have a nearness under 0.01. Rounding loses about twice the nearness, as a share of an update.
+_MOST_NEARNESS, _LEAST_UPDATE = 0.08, 1e-5
 
 
 def require_bitsandbytes(setting: str) -> None:
@@ -37,17 +39,30 @@ def quantizable_layers(model: nn.Module) -> dict[str, nn.Linear]:
 def require_to_survive_4_bits(model: nn.Module, name: str) -> None:
     """Refuse a model that was once in 4 bits and has learned a little since: it would be rounded back to what it was.
 
-    NF4 rounds to 0 all within 4% of a block's largest weight. Of ordinary weights, those lie evenly, and so 2% from
-    it; of 4-bit ones, at 0 exactly. In between lie those of a merged QLoRA model, wherever it came from.
+    Ordinary weights lie anywhere between two of NF4's levels, so that an update survives rounding on average. Those
+    of a merged QLoRA model lie near the levels, wherever it came from.
     """
-    medians = []
-    for layer in quantizable_layers(model).values():
-        sample = layer.weight.detach().flatten()[:_WEIGHTS_SAMPLED].float().abs()
-        blocks = sample[: len(sample) // _BLOCK * _BLOCK].view(-1, _BLOCK)
-        shares = blocks / blocks.amax(1, keepdim=True)
-        medians.append(float(shares[shares < _ROUNDED_TO_ZERO].median()))
-    if 0 < torch.tensor(medians).nanmedian() < _ROUNDED_TO_ZERO / 4:
+    measures = torch.tensor([_beside_levels(layer.weight) for layer in quantizable_layers(model).values()])
+    nearness, update = measures.nanmedian(0).values
+    if nearness > _MOST_NEARNESS and update > _LEAST_UPDATE:
         raise would_be_rounded_away(name, "If a QLoRA run made it, give that run's folder as model")
+
+
+def _beside_levels(weight: torch.Tensor) -> tuple[float, float]:
+    """The weights' nearness to the levels, from 0 by chance to 1; and how far they have left the level 0.
+
+    Only that level is exact in every dtype.
+    """
+    from bitsandbytes.functional import get_4bit_type
+
+    sample = weight.detach().flatten()[:_WEIGHTS_SAMPLED].float().cpu()
+    blocks = sample[: len(sample) // _BLOCK * _BLOCK].view(-1, _BLOCK)
+    scaled = blocks / blocks.abs().amax(1, keepdim=True)
+    scaled, levels = scaled[scaled.abs() < 1], get_4bit_type("nf4", device="cpu")
+    above = torch.bucketize(scaled, levels)
+    phase = (scaled - levels[above - 1]) / (levels[above] - levels[above - 1])
+    at_zero = levels[torch.where(phase < 0.5, above - 1, above)] == 0
+    return float(torch.cos(2 * torch.pi * phase).mean()), float(scaled[at_zero].abs().median())
 
 
 def would_be_rounded_away(name: str, remedy: str) -> UsageError:

@@ -114,7 +114,7 @@ def _is_media(path: Path) -> bool:
 
 
 def _may_be_data(path: Path) -> bool:
-    return bool(DATA_FILE.fullmatch(path.name)) and not path.name.startswith(("~$", "sample_submission."))
+    return bool(DATA_FILE.fullmatch(path.name)) and not path.name.lower().startswith(("~$", "sample_submission."))
 
 
 def data_files_in(folder: Path) -> list[Path]:

@@ -196,11 +196,29 @@ def test_train_rows_are_never_scored_for_a_held_out_split_without_labels(write, 
     (data := tmp_path / "data").mkdir()
     write(data, image)
     assert "eval_loss" not in train(config(data=data, training_steps=1)).metrics
-    with pytest.raises(UsageError, match=r"no labels were found for the split (test|val)"):
+    with pytest.raises(DataError, match=r"no labels were found for the split (test|val)"):
         evaluate(EvaluateConfig(model=plm_folder, data=data, generate=False))
-    with pytest.raises(UsageError, match=r"no labels were found for the split (test|val)"):
+    with pytest.raises(DataError, match=r"no labels were found for the split (test|val)"):
         train(config("other", eval_data=data, training_steps=1))
     assert evaluate(EvaluateConfig(model=plm_folder, data=data, split="train", generate=False))["loss"] > 0
+
+
+def test_a_real_class_is_no_filler_however_many_of_its_rows_come_first(cli, plm_folder, image, tmp_path):
+    labels = ["none"] * 1001 + ["scratch"]
+    rows = [
+        {"image": path, "label": one, "split": name}
+        for name in ("train", "val")
+        for path in [image(name)]
+        for one in labels
+    ]
+    report = json.loads(cli("check", write_jsonl(tmp_path / "rows.jsonl", rows), "--model", plm_folder, "--json").out)
+    assert report["held_out"]["rows"]["kept"] == len(labels)
+
+
+def test_check_reports_both_if_the_data_to_score_has_no_labels(cli, plm_folder, sources, image):
+    class_folders(None, image)
+    printed = cli("check", sources[0], "--eval-data", "data", "--model", plm_folder, status=1)
+    assert "2 rows read" in printed and "no labels were found for the split test" in printed
 
 
 def test_a_mixture_is_scored_without_a_source_whose_split_has_no_labels(config, sources, image, tmp_path):

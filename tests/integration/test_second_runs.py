@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ from hf_plm import (
     train,
 )
 from hf_plm.core.annotation import TaskDefaults
+from hf_plm.models.quantization import quantizable_layers, require_to_survive_4_bits, rounded_weight
 from hf_plm.rows.json_labels import JSON_PROMPT
 from hf_plm.rows.labels import CLASS_PROMPT, OBJECTS_PROMPT
 
@@ -321,6 +324,33 @@ def test_so_are_they_for_such_a_model_without_its_adapter(cli, config, model, pr
         assert "round away" in cli("evaluate", data_file, "--model", trained, "--load-in-4bit", status=1)
         with pytest.raises(UsageError, match="round away what it learned"):
             train(config("second", model=trained, **settings))
+
+
+@pytest.mark.parametrize("size", [0.001, 0.03, 0.05, 0.07, 0.1, 0.15, 0.3])
+def test_4_bits_are_refused_about_where_they_would_lose_an_update(model, size):
+    torch.manual_seed(0)
+    kept = whole = 0
+    for layer in quantizable_layers(model).values():
+        base = rounded_weight(layer, torch.device("cpu"), torch.float32)
+        layer.weight.data = base + (update := torch.randn_like(base) * size * base.std())
+        kept += ((rounded_weight(layer, torch.device("cpu"), torch.float32) - base) * update).sum()
+        whole += update.square().sum()
+    with pytest.raises(UsageError, match="round away") if kept / whole < 0.85 else nullcontext():
+        require_to_survive_4_bits(model, "it")
+
+
+def test_a_plain_adapter_on_4_bit_weights_may_be_evaluated_in_4_bits(config, data_file):
+    first = train(config("first", learning_rate=2e-4, **QLORA)).output_dir
+    settings = {"lora_rank": 4, "training_steps": 1, "learning_rate": 2e-4, "save_dtype": "bf16"}
+    second = train(config("second", model=first / "adapter", **settings)).output_dir
+    scored = partial(EvaluateConfig, model=second, data=data_file, generate=False)
+    assert evaluate(scored(load_in_4bit=True))["loss"] == pytest.approx(evaluate(scored())["loss"], rel=1e-3)
+
+
+def test_qlora_on_an_upload_whose_base_stayed_behind_is_refused(config, hub):
+    train(config("first", push_to_hub="owner/first", **QLORA))
+    with pytest.raises(UsageError, match="finds its base; or turn load_in_4bit off"):
+        train(config("second", model="owner/first", **QLORA))
 
 
 def test_weights_that_are_still_exactly_those_of_4_bits_may_be_quantised_again(config):
