@@ -187,8 +187,9 @@ class _SplitSearch:
         """A real class may be spelled like a filler, and all its rows may come first."""
         if not (first := self._first_rows(split)) or not all(map(_is_filler, first)):
             return first != []
+        limit = _ROWS_SEARCHED if self._shards[0].may_be_endless else _FILLERS_SEARCHED  # Each may be a download.
         try:
-            return not all(map(_is_filler, self._rows(split, _FILLERS_SEARCHED)))
+            return not all(map(_is_filler, self._rows(split, limit)))
         except DataError:
             return True
 
